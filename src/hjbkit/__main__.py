@@ -1,0 +1,3 @@
+from hjbkit.cli import app
+
+app(prog_name="hjbkit")

@@ -1,0 +1,97 @@
+"""Array conventions shared by every layer.
+
+Inside the library a batch of states has the shape (d, lanes), which XLA vectorises two to three
+times better than (lanes, d). Batches are cut into chunks of a fixed length, so that a new batch
+length compiles nothing.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or a JAX array, traced or not."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+FEW_LANES, MANY_LANES = 4, 2048
+
+
+def float64(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` in double precision, leaving the user's JAX settings alone."""
+
+    @functools.wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return scoped
+
+
+def hot_loop(function: Callable[..., T]) -> Callable[..., T]:
+    """`jax.jit` for outermost calls, with the widest vectors and with optimisation barriers kept.
+
+    Without barriers, XLA computes a whole Runge-Kutta step again for each of its results.
+    """
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
+    return jax.jit(function, compiler_options=options)
+
+
+def is_traced(*arrays: Array) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` under a trace, else NumPy, which needs no compilation."""
+    return jax.numpy if is_traced(*arrays) else np
+
+
+def on_all_cores(function: Callable[[Any], T], jobs: Iterable[Any]) -> list[T]:
+    jobs = list(jobs)
+    if len(jobs) == 1:
+        return [function(jobs[0])]
+    with ThreadPoolExecutor(CORES) as pool:
+        return list(pool.map(float64(function), jobs))
+
+
+def chunks(count: int, lanes: int | None = None) -> list[tuple[np.ndarray, int]]:
+    """Split range(count) into equal runs of indices, each with the number of them that are not filler."""
+    lanes = lanes or (FEW_LANES if count <= 8 * FEW_LANES else MANY_LANES)
+    return [
+        (np.minimum(np.arange(start, start + lanes), count - 1), min(lanes, count - start))
+        for start in range(0, count, lanes)
+    ]
+
+
+def map_lanes(function: Callable[..., T], *batches: Array, lanes: int | None = None) -> T:
+    """Apply a compiled function to batches whose last axis has any length."""
+    if is_traced(*batches):
+        return function(*batches)
+
+    def apply(chunk: tuple[np.ndarray, int]) -> T:
+        indices, used = chunk
+        result = function(*jax.tree.map(lambda batch: batch[..., indices], batches))
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[..., :used], result)
+
+    parts = on_all_cores(apply, chunks(batches[0].shape[-1], lanes))
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=-1), *parts)
+
+
+@functools.lru_cache(maxsize=32)
+def spread_points(dim: int, count: int) -> np.ndarray:
+    """Low-discrepancy points of the unit cube, (dim, count).
+
+    An additive recurrence on powers of the generalised golden ratio. Unlike unscrambled Sobol
+    points, these never sit on grid nodes, where interpolation errors vanish.
+    """
+    ratio = 2.0
+    for _ in range(64):
+        ratio = (1 + ratio) ** (1 / (dim + 1))
+    return (0.5 + np.outer(ratio ** -np.arange(1.0, dim + 1), np.arange(1, count + 1))) % 1

@@ -1,0 +1,45 @@
+"""Ready cases, most with known answers."""
+
+import importlib
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from hjbkit.errors import ProblemError, unknown_word
+
+if TYPE_CHECKING:
+    from hjbkit.gallery.case import Case
+
+# Each case is the function of the same name in its module. Listing them here needs no JAX.
+_CASES = {
+    "three-peaks": ("deterministic", "One state, and infinitely many false solutions of the HJB equation"),
+    "car-on-hill": ("deterministic", "Swing an underpowered car to the top and arrive slowly"),
+    "double-integrator": ("deterministic", "Bring a pushed mass to a target soonest"),
+    "fuller": ("deterministic", "Undiscounted, with infinitely many switches on the way to rest"),
+    "dubins-car": ("deterministic", "Three states: least time to a disc with a bounded turning rate"),
+    "cart-pole": ("deterministic", "Four states: keep a pole up and its cart on the track"),
+}
+
+
+def names() -> list[str]:
+    return list(_CASES)
+
+
+def summary(name: str) -> str:
+    return _entry(name)[1]
+
+
+def get(name: str, **options: Any) -> "Case":
+    """The case's `.problem`, and its `.exact_value` if one is known."""
+    build = getattr(importlib.import_module(f"{__name__}.{_entry(name)[0]}"), name.replace("-", "_"))
+    offered = list(inspect.signature(build).parameters)
+    for option in options.keys() - offered:
+        raise ProblemError(
+            f"{name!r} has no option {option!r}; its options are: {', '.join(offered) or 'none'}."
+        )
+    return build(**options)
+
+
+def _entry(name: str) -> tuple[str, str]:
+    if name not in names():
+        raise unknown_word("The gallery name", name, _CASES)
+    return _CASES[name]

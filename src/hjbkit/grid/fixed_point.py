@@ -1,0 +1,154 @@
+"""The one solver of a chain's Bellman equation.
+
+Gauss-Seidel sweeps in alternating directions settle a chain whose paths end. Where paths circle,
+sweeps crawl, and exact evaluations of the current plan take over: that is policy iteration.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from hjbkit.arrays import CORES, on_all_cores
+from hjbkit.errors import ConvergenceError, ProblemError
+from hjbkit.grid import kernels
+from hjbkit.grid.chain import QUIT, Chain, Plan
+from hjbkit.grid.level import window_spread
+from hjbkit.grid.linear import Transitions
+
+ROUNDS = 200
+HOPELESS = 1e4
+"""Without discounting, a cost of this many of the chain's dearest moves counts as endless."""
+
+
+def solve_chain(chain: Chain, precision: float, guess: np.ndarray, alive: np.ndarray) -> Plan:
+    """The optimal plan, with values good to `precision` of their range in the window.
+
+    Nodes that are not `alive` keep the value -inf. The finite `guess` only saves time.
+    """
+    if not chain.discounted:
+        return _from_below(chain, precision, alive)
+    return _iterate(
+        chain, Plan(np.where(alive, guess, -np.inf), np.full(chain.size, QUIT, np.int32)), precision
+    )
+
+
+def survivors(chain: Chain, alive: np.ndarray) -> np.ndarray:
+    """The nodes among `alive` from which the chain can stay among them, or end."""
+    values, choices = np.append(np.where(alive, 0, -np.inf), 0), np.full(chain.size, QUIT, np.int32)
+    sweeps = _Sweeps(chain, values, choices)
+    while sweeps.next(0.0, 1.0) == np.inf:
+        pass
+    return values[:-1] > -np.inf
+
+
+def _from_below(chain: Chain, precision: float, alive: np.ndarray) -> Plan:
+    """Undiscounted equations have many solutions, and the value is the least.
+
+    Every node may give up at a huge cost, so each plan on the way up ends. Nodes that stay near
+    that cost have the value -inf; the rest is solved again without them.
+    """
+    if (endless := np.flatnonzero(chain.reward.max(axis=1) == np.inf)).size:
+        raise _endless_gain(chain, endless)
+    hopeless = HOPELESS * max(_largest_finite(chain.reward), _largest_finite(chain.quit), 1e-200)
+    while True:
+        alive = survivors(chain, alive)
+        quit = np.where(alive, np.maximum(chain.quit, -1e3 * hopeless), -np.inf)
+        plan = Plan(quit, np.full(chain.size, QUIT, np.int32))
+        plan = _iterate(replace(chain, quit=quit), plan, precision)
+        if (endless := np.flatnonzero(plan.values > hopeless)).size:
+            raise _endless_gain(chain, endless)
+        if np.array_equal(plan.values > -hopeless, alive):
+            return plan
+        alive = plan.values > -hopeless
+
+
+def _iterate(chain: Chain, plan: Plan, precision: float) -> Plan:
+    values = np.append(plan.values, 0)
+    plan = Plan(values[:-1], plan.choices)
+    sweeps = _Sweeps(chain, values, plan.choices)
+    change, evaluated = np.inf, None
+    for round_ in range(ROUNDS):
+        centre, scale = window_spread(chain.lattice, plan.values)
+        before = change
+        for _ in range(4):
+            while (change := sweeps.next(centre, scale)) == np.inf:
+                pass  # -inf is still spreading
+            if change <= 1e-3 * precision and scale <= 10 * window_spread(chain.lattice, plan.values)[1]:
+                return plan
+        if evaluated is None and (round_ < 5 or change < 0.3 * before):
+            continue
+        alive = plan.values > -np.inf
+        plan.values[alive] += _correction(chain, plan)[alive]
+        if evaluated is not None:
+            centre, scale = window_spread(chain.lattice, plan.values)
+            now = plan.values[alive]
+            if np.all(np.abs(now - evaluated[alive]) <= precision * (scale + np.abs(now - centre))):
+                return plan
+        evaluated = plan.values.copy()
+    raise ConvergenceError(
+        f"The values on {chain.size:,} nodes did not settle in {ROUNDS} rounds of policy iteration. "
+        "A larger `discount_rate` or a smaller window makes the problem easier."
+    )
+
+
+def _correction(chain: Chain, plan: Plan) -> np.ndarray:
+    """What must be added to the plan's values to make them exactly those of its choices."""
+    reward, successor, weight = chain.rows(plan)
+    transitions = Transitions(successor, weight)
+    if not chain.discounted and (circling := transitions.closed_classes()).size:
+        raise _endless_gain(chain, circling)
+    values = np.where(plan.values > -np.inf, plan.values, 0)
+    return transitions.solve(
+        reward + transitions.matrix @ values - values, 1e-4 if chain.discounted else 1e-7
+    )
+
+
+class _Sweeps:
+    """Sweeps that take the 2^d directions in turn, with a large grid cut into one slab per core."""
+
+    def __init__(self, chain: Chain, values: np.ndarray, choices: np.ndarray) -> None:
+        self.chain, self.values, self.choices = chain, values, choices
+        shape = chain.lattice.shape
+        self.length = shape[-1]
+        lines = np.arange(0, chain.size, self.length).reshape(shape[:-1] or 1)
+        self.slabs = np.array_split(lines, min(CORES, len(lines), 1 + chain.weight.size // 1_000_000))
+        self.directions = itertools.cycle(_directions(len(shape)))
+
+    def next(self, centre: float, scale: float) -> float:
+        *flips, backwards = next(self.directions)
+        chain = self.chain
+        # Each slab reads the others as they were, so results do not depend on thread timing.
+        copies = [self.values, *(self.values.copy() for _ in self.slabs[1:])]
+
+        def run(k: int) -> float:
+            lines = np.flip(self.slabs[k], np.flatnonzero(flips).tolist()).flatten()
+            arrays = chain.reward, chain.successor, chain.weight, chain.quit, copies[k], self.choices
+            return kernels.sweep(*arrays, lines, self.length, backwards, centre, scale)
+
+        change = max(on_all_cores(run, range(len(self.slabs))))
+        for slab, copy in zip(self.slabs[1:], copies[1:], strict=True):
+            part = slice(slab.flat[0], slab.flat[-1] + self.length)
+            self.values[part] = copy[part]
+        return change
+
+
+def _directions(dim: int) -> Iterator[tuple[bool, ...]]:
+    for flips in itertools.product((False, True), repeat=dim - 1):
+        yield (False, *flips)
+        yield (True, *(not flip for flip in flips))
+
+
+def _largest_finite(array: np.ndarray) -> float:
+    return max(array.max(), -array.min(where=array > -np.inf, initial=0))
+
+
+def _endless_gain(chain: Chain, nodes: np.ndarray) -> ProblemError:
+    y = chain.lattice.nodes(nodes)
+    space = chain.lattice.space
+    central = np.abs((y - space.window.mean(axis=0)) / space.width).max(axis=0).argmin()
+    return ProblemError(
+        f"The problem has no finite value: from {space.describe(y[:, central])} the process can gain for "
+        "ever, and nothing is discounted. Give a positive `discount_rate`, or make the process end."
+    )

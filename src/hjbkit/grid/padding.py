@@ -1,0 +1,81 @@
+"""How far the grid reaches past open faces: wide at first, then only as far as paths go."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hjbkit.errors import ProblemError
+from hjbkit.grid.lattice import Lattice
+from hjbkit.problem.model import Model
+from hjbkit.problem.probing import first_fault, require_defined
+from hjbkit.problem.space import Space
+
+SURVEY = {1: 2.0, 2: 1.0, 3: 0.75, 4: 0.5}
+"""The first padding by dimension. It reaches 370, 6.8, 2.5 and 0.9 window widths."""
+WIDEST = 4.0
+"""This reaches a million window widths."""
+
+
+@dataclass(frozen=True)
+class Padding:
+    space: Space
+    share: np.ndarray  # (2, d, 1): cells past each face, per cell of the window
+    limit: np.ndarray
+    faults: dict[tuple[int, int], str]  # why the limit of a face was lowered
+
+    @classmethod
+    def survey(cls, space: Space) -> "Padding":
+        is_open = space.faces("open")
+        return cls(space, SURVEY[space.dim] * is_open, WIDEST * is_open, {})
+
+    def lattice(self, cells: np.ndarray) -> Lattice:
+        counts = np.minimum(np.ceil(self.share * cells - 1e-9), np.floor(self.limit * cells))
+        return Lattice(self.space, cells, counts.astype(int))
+
+    def grown(self, faces: np.ndarray) -> "Padding":
+        return replace(
+            self, share=np.where(faces, np.minimum(1.5 * self.share + 0.1, self.limit), self.share)
+        )
+
+    def trimmed(self, lattice: Lattice, visits: np.ndarray, negligible: float) -> "Padding":
+        """Without the outer layers whose visits are negligible."""
+        visits, needed = visits.reshape(lattice.shape), np.zeros_like(self.share)
+        for axis in range(visits.ndim):
+            layers = np.moveaxis(visits, axis, 0).reshape(lattice.shape[axis], -1).sum(axis=1)
+            for side, inwards in enumerate((layers, layers[::-1])):
+                needed[side, axis] = np.sum(inwards[: lattice.padding[side, axis, 0]].cumsum() > negligible)
+        return replace(self, share=np.where(needed < lattice.padding, needed / lattice.cells, self.share))
+
+    def short_of(self, model: Model, lattice: Lattice, y: np.ndarray) -> "Padding":
+        """Pulled in until it excludes the states `y`, at which the model is undefined."""
+        offset = (lattice.position(y) - lattice.padding[0]) / lattice.cells
+        depths = np.where(self.space.faces("open"), np.stack([-offset, offset - 1]), 0).clip(min=0)
+        require_defined(model, y[:, depths.max(axis=(0, 1)) <= 1e-12][:, :4096])
+        limit, faults = self.limit.copy(), dict(self.faults)
+        while (left := np.flatnonzero((depths <= limit).all(axis=(0, 1)) & depths.any(axis=(0, 1)))).size:
+            nearest = left[depths[..., left].sum(axis=(0, 1)).argmin()]
+            side, axis = map(int, np.unravel_index(depths[..., nearest].argmax(), limit.shape[:2]))
+            limit[side, axis] = depths[side, axis, nearest] * (1 - 1e-6)
+            faults[side, axis] = first_fault(model, y[:, [nearest]]) or "the model is undefined"
+        return replace(self, limit=limit, faults=faults)
+
+    def require_room(self, faces: np.ndarray) -> None:
+        """Raise if paths need one of these faces further out than the model is defined."""
+        for (side, axis), fault in self.faults.items():
+            if faces[side, axis, 0]:
+                raise ProblemError(
+                    f"Paths leave the window through {self.space.face_name(side, axis)}, which is open, but "
+                    f"out there {fault}. Give that face another `ends` ('constrain', 'reflect' or 'exit'), "
+                    "or the axis scale='log'."
+                )
+
+
+def start_weights(lattice: Lattice) -> np.ndarray:
+    """A law on the window's nodes that stresses faces and corners, from which paths leave furthest."""
+    weights = np.ones(())
+    for count, part, cells in zip(lattice.shape, lattice.window, lattice.cells[:, 0], strict=True):
+        along = np.zeros(count)
+        along[part] = 1
+        along[[part.start, part.stop - 1]] += cells / 6
+        weights = np.multiply.outer(weights, along / along.sum())
+    return weights.reshape(-1)

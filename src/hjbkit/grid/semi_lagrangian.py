@@ -1,0 +1,120 @@
+"""The chain of a deterministic problem: hold each control for 1, 2, 4, ... cells, and interpolate."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hjbkit.arrays import MANY_LANES, Array, hot_loop, on_all_cores
+from hjbkit.grid.chain import Chain
+from hjbkit.grid.kernels import fill_from_feet
+from hjbkit.grid.lattice import Lattice
+from hjbkit.grid.level import Undefined
+from hjbkit.problem.model import Model
+from hjbkit.problem.probing import faulty_states
+from hjbkit.process import step
+from hjbkit.process.holds import Schedule, hold, worth
+
+
+class Lanes(NamedTuple):
+    """What is kept of each pair of a node and a control, besides its rows of the chain."""
+
+    region: Array  # the event that the node itself lies in
+    payoff: Array  # of the target at the node, else -inf
+    reaches_target: Array
+    edge_face: Array  # side * d + axis of the face where the path meets the padding's edge, else -1
+    edge_from: Array  # the first hold that does
+    edge_reward: Array
+    edge_discount: Array
+
+
+@dataclass(frozen=True)
+class HeldChain:
+    """A chain whose candidates are (control, hold) pairs, and in which the padding's edge reflects."""
+
+    chain: Chain
+    lanes: Lanes  # each field is (nodes, controls)
+    lengths: np.ndarray  # of the holds, in cells
+
+    def edge_faces(self, choices: np.ndarray) -> np.ndarray:
+        """The face of the edge that each node's choice meets, else -1."""
+        control, held = np.divmod(choices.clip(0), len(self.lengths))
+        nodes = np.arange(len(choices))
+        meets = (choices >= 0) & (held >= self.lanes.edge_from[nodes, control])
+        return np.where(meets, self.lanes.edge_face[nodes, control], -1)
+
+    def charge(self, toll: np.ndarray) -> None:
+        """Take `toll` off each node's value, as it is seen from the other nodes."""
+        self.chain.reward[:] -= toll[:, None]
+        self.chain.quit[:] -= toll
+
+    def end_at_edge(self, payoff: float) -> None:
+        """From now on, meeting the edge ends the process and pays `payoff`."""
+        chain, lanes = self.chain, self.lanes
+        meets = np.arange(len(self.lengths), dtype=np.int8) >= lanes.edge_from[..., None]
+        chain.reward[meets.reshape(chain.reward.shape)] = -np.inf
+        if payoff > -np.inf:
+            leaving = np.where(
+                lanes.edge_face >= 0, lanes.edge_reward + lanes.edge_discount * payoff, -np.inf
+            )
+            np.maximum(chain.quit, leaving.max(axis=1), out=chain.quit)
+
+
+def kept_holds(model: Model, schedule: Schedule) -> slice:
+    """With nothing to choose, short holds only add interpolation error."""
+    count = np.count_nonzero(schedule.steps)
+    return slice(max(count - 2, 0) if model.choices.shape[1] == 1 else 0, count)
+
+
+def build(model: Model, lattice: Lattice, schedule: Schedule) -> HeldChain:
+    kept = kept_holds(model, schedule)
+    lengths = np.cumsum(schedule.strides * schedule.steps)[kept]
+    controls, total = model.choices.shape[1], lattice.size * model.choices.shape[1]
+    chain = Chain.empty(
+        lattice, controls * len(lengths), lattice.space.dim + 1, bool(model.discount_rate > 0)
+    )
+    arrays = [a.reshape(total, -1, *a.shape[2:]) for a in (chain.reward, chain.successor, chain.weight)]
+    arguments = jax.device_put((model.within(lattice.walls), lattice, schedule))
+    layout = controls, np.array(lattice.shape), np.ascontiguousarray(lattice.periodic[:, 0])
+
+    def fill(first: int) -> tuple[Lanes, np.ndarray]:
+        rows, lanes, suspect, feet = jax.tree.map(np.asarray, _trace(*arguments, first))
+        part = slice(first, first + MANY_LANES)
+        fill_from_feet(*(a[part] for a in arrays), first, *layout, *(row[kept] for row in rows))
+        return Lanes(*(field[: total - first] for field in lanes)), feet[:, suspect]
+
+    parts, suspects = zip(*on_all_cores(fill, range(0, total, MANY_LANES)), strict=True)
+    if (undefined := faulty_states(model, np.hstack(suspects))).size:
+        raise Undefined(undefined)
+    lanes = Lanes(*(np.concatenate(field).reshape(-1, controls) for field in zip(*parts, strict=True)))
+    chain.quit[:] = lanes.payoff[:, 0]
+    return HeldChain(chain, lanes._replace(edge_from=lanes.edge_from - kept.start), lengths)
+
+
+@hot_loop
+def _trace(
+    model: Model, lattice: Lattice, schedule: Schedule, first: Array
+) -> tuple[tuple[Array, ...], Lanes, Array, Array]:
+    """The holds of one chunk of lanes, and which of their last feet may lie where the model is undefined."""
+    controls = model.choices.shape[1]
+    lane = jnp.minimum(first + jnp.arange(MANY_LANES), jnp.prod(lattice.counts) * controls - 1)
+    y, u = lattice.nodes(lane // controls), model.choices[:, lane % controls]
+    region = step.event_at(model, y)
+    holds = hold(model, y, u, lattice.cell, schedule, going=region == 0)
+    reward, discount = worth(model, holds, y, lattice.cell(y))
+    payoff = jnp.where(region == step.Event.TARGET.value, model.exit(y), -jnp.inf)
+    stuck = (holds.duration[-1] == 0) & (holds.event[-1] == 0) & (region == 0)
+    suspect = stuck | ~(jnp.maximum(reward[-1], payoff) < jnp.inf) | jnp.isnan(step.margin(model, y))
+    lanes = Lanes(
+        region=region.astype(jnp.int8),
+        payoff=payoff,
+        reaches_target=(holds.event[-1] == step.Event.TARGET.value) | (payoff > -jnp.inf),
+        edge_face=holds.edge_face[-1].astype(jnp.int8),
+        edge_from=sum((face < 0).astype(jnp.int8) for face in holds.edge_face),
+        edge_reward=reward[-1],
+        edge_discount=discount[-1],
+    )
+    feet = jax.vmap(lattice.position)(holds.foot)
+    return (feet, holds.velocity >= 0, reward, discount), lanes, suspect, holds.foot[-1]

@@ -1,0 +1,1 @@
+"""What is asked, checked and put in one normal form."""

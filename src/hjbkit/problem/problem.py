@@ -1,0 +1,140 @@
+"""The problem as the user states it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from hjbkit.arrays import float64
+from hjbkit.errors import ProblemError, unknown_word
+from hjbkit.problem.axis import Axis
+from hjbkit.problem.controls import Choices
+from hjbkit.problem.functions import Binder, ModelFunction
+from hjbkit.problem.model import Model
+from hjbkit.problem.numbers import as_array
+from hjbkit.problem.objective import Objective
+from hjbkit.problem.probing import landmarks, require_defined
+from hjbkit.problem.space import Space
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Problem:
+    """A continuous-time control problem. It is immutable, and checked when built.
+
+    Model functions are plain `jax.numpy` for one state `x` of shape (d,). After the state they may
+    name `u` and `params`. Entering `target(x) <= 0` ends the process and pays `exit`; the state
+    must stay out of `obstacle(x) <= 0`.
+    """
+
+    states: Sequence[Axis]
+    objective: Objective
+    controls: Choices | None = None
+    drift: Callable[..., Any] | None = None
+    target: Callable[..., Any] | None = None
+    obstacle: Callable[..., Any] | None = None
+    params: Any = None
+
+    space: Space = field(init=False, repr=False)
+    model: Model = field(init=False, repr=False)
+
+    @float64
+    def __post_init__(self) -> None:
+        self._check_kinds()
+        object.__setattr__(self, "states", tuple(self.states))
+        object.__setattr__(self, "params", jax.tree.map_with_path(_parameter, self.params))
+        object.__setattr__(self, "space", Space.of(self.states))
+        object.__setattr__(self, "model", self._normal_form())
+        require_defined(self.model, landmarks(self.model))
+
+    def replace(self, **changes: Any) -> "Problem":
+        """A variant. `discount_rate`, `gamma` and the payoffs may be named directly.
+
+        Changing only numbers (`params`, bounds, choices, the discount) compiles nothing again.
+        """
+        own, objective = list(self._arguments()), [f.name for f in dataclasses.fields(Objective)]
+        for name in changes.keys() - {*own, *objective}:
+            raise unknown_word("A keyword of `replace`", name, own + objective)
+        if payoffs := {name: changes.pop(name) for name in objective if name in changes}:
+            if payoffs.keys() & {"discount_rate", "gamma"}:
+                payoffs = {"discount_rate": None, "gamma": None, **payoffs}
+            changes["objective"] = dataclasses.replace(changes.get("objective", self.objective), **payoffs)
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def control_shape(self) -> tuple[int, ...]:
+        return (0,) if self.controls is None else self.controls.shape
+
+    def bind_policy(self, policy: Any) -> ModelFunction:
+        """A solution's policy, a user's feedback law or a constant control, in normal form."""
+        if hasattr(policy, "normal_form"):
+            return policy.normal_form(self)
+        if self.controls is None:
+            policy = ()
+        elif policy is None:
+            raise ProblemError("The problem has controls, so it needs a policy: a function of the state.")
+        return self.bind("policy", policy, self.control_shape)
+
+    def bind(
+        self, name: str, function: Any, shape: tuple[int, ...] = (), controlled: bool = False
+    ) -> ModelFunction:
+        binder = Binder(self.space, self.controls and self.controls.shape, self.params)
+        return binder.bind(name, function, shape, controlled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Problem, **self._arguments()), ()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+
+    def _check_kinds(self) -> None:
+        states = self.states
+        if not (isinstance(states, Sequence) and states and all(isinstance(a, Axis) for a in states)):
+            raise ProblemError(f"`states` must be a list of hk.Axis, not {states!r:.80}.")
+        names = [axis.name for axis in states]
+        if len(set(names)) < len(names):
+            raise ProblemError(f"Each axis needs a name of its own, but the names are {names}.")
+        if not isinstance(self.objective, Objective):
+            raise ProblemError(
+                f"`objective` must be hk.Maximize(...) or hk.Minimize(...), not {self.objective!r:.80}."
+            )
+        if not isinstance(self.controls, Choices | None):
+            raise ProblemError(f"`controls` must be hk.Choices([...]), not {self.controls!r:.80}.")
+
+    def _normal_form(self) -> Model:
+        bind, objective, dim = self.bind, self.objective, len(self.states)
+        functions = {
+            "drift": bind("drift", _given(self.drift, np.zeros(dim)), (dim,), controlled=True),
+            "running": bind("running", _given(objective.running, 0.0), controlled=True),
+            "exit": bind("exit", _given(objective.exit, 0.0)),
+        }
+        for name, region in (("target", self.target), ("obstacle", self.obstacle)):
+            if region is not None:
+                functions[name] = bind(name, region)
+        values = np.zeros((1, 0)) if self.controls is None else self.controls.values
+        choices = values.reshape(len(values), -1).T
+        numbers = np.float64(objective.rate), np.float64(objective.sign)
+        return jax.device_put(Model(self.space, choices, *numbers, functions))
+
+
+def require_problem(problem: Any) -> Problem:
+    if not isinstance(problem, Problem):
+        hint = " Pass its `.problem`." if hasattr(problem, "problem") else ""
+        raise ProblemError(f"Expected an hk.Problem, not a {type(problem).__name__}.{hint}")
+    return problem
+
+
+def _given(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def _parameter(path: Any, leaf: Any) -> Any:
+    where = f"`params{jax.tree_util.keystr(path)}`"
+    array = as_array(where, leaf)
+    if np.isnan(array).any():
+        raise ProblemError(f"{where} is NaN. Give it a value.")
+    array.flags.writeable = False
+    return array[()]

@@ -1,0 +1,79 @@
+"""A user's function frozen into a JAX program and the numbers that it reads.
+
+Programs compare by their operations. So a variant of a problem with other numbers shares all
+compiled code, and a function whose globals have changed since is never taken for its former self.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from hjbkit.arrays import Array
+from hjbkit.problem.space import static
+
+
+class Program:
+    def __init__(self, jaxpr: Any) -> None:
+        self.jaxpr = jaxpr
+        self._key = _structure(jaxpr)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self._key == other._key)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Frozen:
+    closed_over: list[Array]
+    numbers: list[Array]
+    program: Program = static()
+
+    def __call__(self, *arguments: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(self.program.jaxpr, self.closed_over, *self.numbers, *arguments)
+
+
+def freeze(function: Callable[..., list[Array]], numbers: Any, *examples: Array) -> Frozen:
+    """Trace `function(numbers, *examples)`; `numbers` is a pytree that may change without recompiling."""
+    traced = jax.make_jaxpr(function)(numbers, *examples)
+    closed_over = [jax.device_put(np.array(constant)) for constant in traced.consts]
+    return Frozen(closed_over, jax.device_put(jax.tree.leaves(numbers)), Program(traced.jaxpr))
+
+
+def _structure(jaxpr: Any) -> Hashable:
+    order: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return _contents(atom.val)
+        return order.setdefault(atom, len(order)), atom.aval
+
+    def names(atoms: Any) -> Hashable:
+        return tuple(map(name, atoms))
+
+    inputs = names([*jaxpr.constvars, *jaxpr.invars])
+    operations = tuple(
+        (eqn.primitive, names(eqn.invars), names(eqn.outvars), _contents(tuple(eqn.params.items())))
+        for eqn in jaxpr.eqns
+    )
+    return inputs, operations, names(jaxpr.outvars)
+
+
+def _contents(value: Any) -> Hashable:
+    if isinstance(value, core.ClosedJaxpr):
+        return _structure(value.jaxpr), _contents(value.consts)
+    if isinstance(value, core.Jaxpr):
+        return _structure(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_contents, value))
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    return value

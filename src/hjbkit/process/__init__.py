@@ -1,0 +1,1 @@
+"""The controlled process, written once."""

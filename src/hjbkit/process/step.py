@@ -1,0 +1,161 @@
+"""One step of the controlled process: flow, discounting, and the first event on the way."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hjbkit.arrays import Array
+from hjbkit.problem.model import Model
+
+SLACK = 1e-12
+"""Share of the window by which a state may pass a face, so that rounding ends no path along it."""
+
+
+class Event(IntEnum):
+    NONE = 0
+    TARGET = 1
+    EXIT = 2
+    OBSTACLE = 3
+    CONSTRAINT = 4
+
+
+class Arc(NamedTuple):
+    """A piece of path, one per lane."""
+
+    end: Array  # (d, lanes), neither wrapped nor held back by walls
+    duration: Array
+    reward: Array  # discounted to the arc's start
+    margin: Array  # negative if an event has happened by the end
+
+
+class Shape(NamedTuple):
+    """What a step-size control needs to know of an arc."""
+
+    midpoint: Array  # (d, lanes)
+    velocity: Array  # (d, lanes), at the end
+    roughness: Array  # (d, lanes), a bound on the error of `end`
+    payoff_bend: Array  # the second difference of the running payoff, which shows a jump
+    payoff_size: Array
+
+
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """`jnp.where` by lane, on pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def margins(model: Model, y: Array) -> dict[Event, Array]:
+    """How far the state is from each event that the model has: negative once it has happened."""
+    space, found = model.space, {}
+    for event, region in ((Event.TARGET, "target"), (Event.OBSTACLE, "obstacle")):
+        if model.has(region):
+            level = model.level(region, y)
+            found[event] = jnp.where(level == 0, -1e-300, level)  # the regions are closed
+    for event, kind in ((Event.EXIT, "exit"), (Event.CONSTRAINT, "constrain")):
+        sides, axes, _ = space.faces(kind).nonzero()
+        for side, axis in zip(sides, axes, strict=True):
+            depth = (1 - 2 * side) * (y[axis] - space.window[side, axis]) / space.width[axis] + SLACK
+            found[event] = jnp.minimum(found.get(event, jnp.inf), depth)
+    return found
+
+
+def margin(model: Model, y: Array) -> Array:
+    least = jnp.full(y.shape[-1], 1e300)
+    for distance in margins(model, y).values():
+        least = jnp.minimum(least, distance)
+    return least
+
+
+def event_at(model: Model, y: Array) -> Array:
+    """The event that has happened at `y`. An obstacle outranks a target; an end outranks a constraint."""
+    event, found = jnp.zeros(y.shape[-1], dtype=int), margins(model, y)
+    for kind in (Event.CONSTRAINT, Event.EXIT, Event.TARGET, Event.OBSTACLE):
+        if kind in found:
+            event = jnp.where(found[kind] < 0, kind.value, event)
+    return event
+
+
+def has_ended(event: Array) -> Array:
+    return (event == Event.TARGET.value) | (event == Event.EXIT.value)
+
+
+def is_blocked(event: Array) -> Array:
+    return event >= Event.OBSTACLE.value
+
+
+def flow(model: Model, y: Array, u: Array, dt: Array) -> tuple[Arc, Shape]:
+    """A classical Runge-Kutta step of the state and of its discounted reward, with `u` held."""
+
+    def stage(previous: Array, share: Array) -> tuple[Array, tuple[Array, Array]]:
+        point = y if share is None else y + share * dt * previous
+        control = model.control(point, u)
+        velocity = model.drift(point, control)
+        return velocity, (velocity, model.running(point, control))
+
+    if model.has("policy"):  # a loop, so that a large policy is compiled once
+        _, ((v1, v2, v3, v4), (r1, r2, r3, r4)) = jax.lax.scan(stage, 0 * y, jnp.array([0, 0.5, 0.5, 1]))
+    else:
+        _, (v1, r1) = stage(None, None)
+        _, (v2, r2) = stage(v1, 0.5)
+        _, (v3, r3) = stage(v2, 0.5)
+        _, (v4, r4) = stage(v3, 1.0)
+    end = y + dt / 6 * (v1 + 2 * v2 + 2 * v3 + v4)
+    midpoint = (y + end) / 2 + dt / 8 * (v1 - v4)
+
+    # The weights are normalised, so that a constant reward is integrated exactly over any step.
+    lost = -jnp.expm1(-model.discount_rate * dt / 2)
+    half = 1 - lost
+    annuity = jnp.where(model.discount_rate > 0, lost * (1 + half) / model.discount_rate, dt)
+    mean = (r1 + 2 * half * (r2 + r3) + half**2 * r4) / (1 + 4 * half + half**2)
+    arc = Arc(end, dt, jnp.where(dt > 0, annuity * mean, 0), margin(model, end))
+    return arc, Shape(midpoint, v4, dt * jnp.abs(v1 - v2 - v3 + v4), jnp.abs(r1 - r2 - r3 + r4), jnp.abs(r2))
+
+
+def time_past_event(model: Model, arc: Arc, shape: Shape) -> Array:
+    """A time within the arc by which an event has happened; zero if none is seen."""
+    return jnp.where(
+        margin(model, shape.midpoint) < 0, arc.duration / 2, jnp.where(arc.margin < 0, arc.duration, 0)
+    )
+
+
+def locate(model: Model, y: Array, u: Array, bound: Array, precision: float) -> tuple[Arc, Array]:
+    """The arc from `y` to the first event within the time `bound`, and that event.
+
+    The bracket shrinks by false position, nudged towards its middle so that both ends move, with a
+    bisection every fourth round for margins that jump. Lanes whose `bound` is zero stay where they are.
+    """
+
+    def unsettled(state: tuple[Array, Arc, Arc]) -> Array:
+        round_, before, after = state
+        return (round_ == 0) | (jnp.any(after.duration - before.duration > precision * bound) & (round_ < 99))
+
+    def narrow(state: tuple[Array, Arc, Arc]) -> tuple[Array, Arc, Arc]:
+        round_, before, after = state
+        width, share = after.duration - before.duration, _crossing(before, after)
+        nudge = jnp.minimum(jnp.maximum(0.1 * width / bound, 1e-3), jnp.abs(0.5 - share))
+        share = jnp.where(round_ % 4 == 3, 0.5, share + jnp.sign(0.5 - share) * nudge)
+        time = jnp.where((round_ == 0) | (bound == 0), bound, before.duration + share * width)
+        trial, _ = flow(model, y, u, time)
+        happened = trial.margin < 0
+        return round_ + 1, select(happened, before, trial), select(happened | (round_ == 0), trial, after)
+
+    zero = jnp.zeros_like(bound)
+    start = Arc(y, zero, zero, margin(model, y))
+    _, before, after = jax.lax.while_loop(unsettled, narrow, (0, start, start))
+    event = jnp.where(bound > 0, event_at(model, after.end), Event.NONE.value)
+    # A path stops short of an obstacle, whose edge is forbidden, and exactly on any other boundary.
+    share = jnp.where(event == Event.OBSTACLE.value, 0, _crossing(before, after))
+    arc = jax.tree.map(lambda a, b: jnp.where(share > 0, a + share * (b - a), a), before, after)
+    return arc._replace(reward=jnp.where(jnp.isinf(before.reward), before.reward, arc.reward)), event
+
+
+def _crossing(before: Arc, after: Arc) -> Array:
+    drop = before.margin - after.margin
+    return jnp.where(drop > 0, jnp.clip(before.margin / drop, 0, 1), 0)
+
+
+def gain(model: Model, arc: Arc, event: Array) -> Array:
+    """The arc's reward, with the exit payoff if `event` ends the path."""
+    payoff = jnp.exp(-model.discount_rate * arc.duration) * model.exit(arc.end)
+    return arc.reward + jnp.where(has_ended(event), payoff, 0)

@@ -1,0 +1,111 @@
+"""The file format: classic NetCDF with a version, a checksum and no code."""
+
+import dataclasses
+import json
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from hjbkit.errors import ProblemError
+from hjbkit.problem.axis import Axis
+from hjbkit.solution.outline import Outline
+from hjbkit.solution.report import Report
+
+if TYPE_CHECKING:
+    from hjbkit.solution.solution import Solution
+
+FORMAT_VERSION = 1
+
+
+class Stored(NamedTuple):
+    kind: str
+    arrays: dict[str, np.ndarray]
+    outline: Outline
+    report: Report
+    evaluated: bool
+
+
+def write(solution: "Solution", path: str | os.PathLike[str]) -> None:
+    outline, path = solution.outline, Path(path).expanduser().resolve()
+    variables = solution.representation.variables(outline.sign)
+    variables["probe_states"] = ("axis", "probe"), outline.probe_states
+    variables |= {f"probe_{name}": ((f"{name}_entry",), numbers) for name, numbers in outline.probes.items()}
+    description = {
+        "states": [dataclasses.asdict(axis) for axis in outline.states],
+        "control_shape": outline.control_shape,
+        "sign": outline.sign,
+        "probes": list(outline.probes),
+        "evaluated": solution.evaluated,
+        "report": dataclasses.asdict(solution.report),
+    }
+    attributes = {"kind": solution.representation.kind, "description": json.dumps(description)}
+    dataset = xr.Dataset(
+        variables, attrs={"format": "hjbkit", "format_version": FORMAT_VERSION, **attributes}
+    )
+    for k, axis in enumerate(outline.states):
+        if f"axis{k}" in dataset:
+            dataset[f"axis{k}"].attrs["long_name"] = axis.name
+    dataset.attrs["checksum"] = _checksum(dataset)
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".hjbkit-") as folder:
+            draft = Path(folder, "draft.nc")
+            dataset.to_netcdf(draft, engine="scipy")
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise ProblemError(
+            f"Cannot write {path}: {error.strerror}. Choose a file in a folder that exists and can be written."
+        ) from error
+
+
+def read(path: str | os.PathLike[str]) -> Stored:
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise ProblemError(f"There is no file {path}.")
+    damaged = ProblemError(
+        f"{path} is damaged, or is no file from `Solution.save`. Restore it or solve again."
+    )
+    try:
+        dataset = xr.load_dataset(path, decode_cf=False)
+        version = int(dataset.attrs["format_version"])
+        whole = version > FORMAT_VERSION or dataset.attrs["checksum"] == _checksum(dataset)
+    except PermissionError as error:
+        raise ProblemError(f"Cannot read {path}: {error.strerror}.") from error
+    except Exception as error:  # a broken header can fail in any way
+        raise damaged from error
+    if version > FORMAT_VERSION:
+        raise ProblemError(
+            f"{path} has format version {version}, which is newer than the version {FORMAT_VERSION} that this "
+            "hjbkit reads. Upgrade hjbkit."
+        )
+    if not whole:
+        raise damaged
+    arrays = {str(name): _native(variable) for name, variable in dataset.variables.items()}
+    description = json.loads(dataset.attrs["description"])
+    outline = Outline(
+        tuple(Axis(**axis) for axis in description["states"]),
+        tuple(description["control_shape"]),
+        description["sign"],
+        arrays["probe_states"],
+        {name: arrays[f"probe_{name}"] for name in description["probes"]},
+    )
+    report = Report(**description["report"] | {"points": tuple(description["report"]["points"])})
+    return Stored(dataset.attrs["kind"], arrays, outline, report, description["evaluated"])
+
+
+def _native(variable: xr.Variable) -> np.ndarray:
+    return np.ascontiguousarray(variable.values, variable.dtype.newbyteorder("<"))
+
+
+def _checksum(dataset: xr.Dataset) -> str:
+    total = zlib.crc32(f"{dataset.attrs['kind']}{dataset.attrs['description']}".encode())
+    for name in sorted(map(str, dataset.variables)):
+        array = _native(dataset.variables[name])
+        total = zlib.crc32(array.data, zlib.crc32(f"{name}{array.shape}".encode(), total))
+    return f"crc32:{total:08x}"

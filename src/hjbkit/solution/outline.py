@@ -1,0 +1,64 @@
+"""What a solution knows of its problem without the model's code."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from hjbkit.arrays import float64
+from hjbkit.problem.axis import Axis
+from hjbkit.problem.probing import probe
+from hjbkit.problem.problem import Problem
+from hjbkit.problem.space import Space
+
+PROBES = 256
+
+
+@dataclass(frozen=True)
+class Outline:
+    states: tuple[Axis, ...]
+    control_shape: tuple[int, ...]
+    sign: float
+    probe_states: np.ndarray  # (d, count), in the solvers' coordinates
+    probes: dict[str, np.ndarray]  # the problem's numbers, and its functions' results at those states
+
+    @classmethod
+    @float64
+    def of(cls, problem: Problem, probe_states: np.ndarray | None = None) -> "Outline":
+        model, space = problem.model, problem.space
+        if probe_states is None:
+            inside = space.sample(PROBES)
+            around = space.confine(3 * inside[:, : PROBES // 4] - space.window.sum(axis=0))
+            probe_states = np.hstack([inside, around])
+        probes = {
+            "discount_rate": model.discount_rate,
+            "controls": model.choices,
+            **probe(model, probe_states),
+        }
+        flat = {name: np.ravel(np.asarray(numbers)) for name, numbers in probes.items() if np.size(numbers)}
+        return cls(tuple(problem.states), problem.control_shape, problem.objective.sign, probe_states, flat)
+
+    @functools.cached_property
+    def space(self) -> Space:
+        return Space.of(self.states)
+
+    def difference(self, problem: Problem) -> str | None:
+        """The name of a part in which `problem` is not the outlined one."""
+        space = problem.space
+        if (space.ends, space.logs) != (self.space.ends, self.space.logs) or not _agree(
+            space.window, self.space.window
+        ):
+            return "states"
+        other = Outline.of(problem, self.probe_states)
+        if other.sign != self.sign:
+            return "objective"
+        names = {**self.probes, **other.probes}
+        return next((n for n in names if not _agree(self.probes.get(n, []), other.probes.get(n, []))), None)
+
+
+def _agree(saved: np.ndarray | list[float], given: np.ndarray | list[float]) -> bool:
+    """Up to what a constant in float32, or another processor, can change."""
+    saved, given = np.asarray(saved), np.asarray(given)
+    finite = np.abs(saved[np.isfinite(saved)])
+    floor = 1e-7 * np.median(finite) if finite.size else 0
+    return saved.shape == given.shape and np.allclose(given, saved, rtol=1e-6, atol=floor, equal_nan=True)

@@ -1,0 +1,37 @@
+"""How a solution was found, and how far it can be trusted."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    method: str
+    size: int
+    """The number of nodes, padding included."""
+    seconds: float
+    error: float
+    """The estimated mean absolute error of the value over the window, divided by the value's range."""
+    points: tuple[int, ...] = ()
+    """Nodes on each axis of the window."""
+    order: float | None = None
+    """The order of convergence that was measured on the last three grids."""
+    truncation: float = 0.0
+    """The part of `error` that is due to cutting off open faces."""
+    infinite_share: float = 0.0
+    """The share of the window in which the value is infinite."""
+
+    def __str__(self) -> str:
+        rows = {"method": self.method}
+        if self.points:
+            rows["size"] = f"{' x '.join(map(str, self.points))} in the window, {self.size:,} nodes in all"
+        rows["seconds"] = f"{self.seconds:.2f}"
+        rows["estimated error"] = (
+            f"{self.error:.1e} of the value's range" if self.error < float("inf") else "unknown"
+        )
+        if self.truncation > self.error / 100:
+            rows["from open faces"] = f"{self.truncation:.1e}"
+        if self.order is not None:
+            rows["measured order"] = f"{self.order:.1f}"
+        if self.infinite_share:
+            rows["infinite value"] = f"on {self.infinite_share:.1%} of the window"
+        return "\n".join(f"{name:<17}{text}" for name, text in rows.items())
