@@ -53,6 +53,12 @@ def namespace(*arrays: Array) -> Any:
     return jax.numpy if is_traced(*arrays) else np
 
 
+def first_largest(scores: Array) -> Array:
+    """`argmax` over the first axis. JAX's own fails on float64 inside a user's float32 `jit`."""
+    index = jax.lax.broadcasted_iota(np.int32, scores.shape, 0)
+    return jax.numpy.where(scores == scores.max(axis=0), index, len(scores) - 1).min(axis=0)
+
+
 def on_all_cores(function: Callable[[Any], T], jobs: Iterable[Any]) -> list[T]:
     jobs = list(jobs)
     if len(jobs) == 1:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hjbkit.grid import semi_lagrangian
-from hjbkit.grid.chain import Chain, Plan
+from hjbkit.grid.chain import QUIT, Chain, Plan
 from hjbkit.grid.fixed_point import solve_chain
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.level import Edge, Level, window_spread
+from hjbkit.grid.level import Edge, Level, edge_payoffs, weigh_edge
 from hjbkit.grid.linear import Transitions
 from hjbkit.grid.padding import start_weights
 from hjbkit.grid.policy_table import tabulate
@@ -48,7 +48,7 @@ class SemiLagrangian:
             guess, toll = coarser.guess_for(lattice), _toll(coarser, lattice)
             held.charge(toll)
         if self.edge_forbidden:
-            held.end_at_edge(-np.inf)
+            held.end_at_edge(np.full(chain.size, -np.inf))
         plan, edge = solve_chain(chain, precision, guess - toll, np.ones(chain.size, bool)), None
         if lattice.space.faces("open").any():
             plan, edge = self._close_edge(held, plan, tolerance)
@@ -60,19 +60,20 @@ class SemiLagrangian:
     ) -> tuple[Plan, Edge]:
         """If reflected paths meet the edge, solve again with an edge that is worse than any state."""
         chain, lattice = held.chain, held.chain.lattice
-        alive = reflected.values > -np.inf
-        centre, scale = window_spread(lattice, reflected.values)
-        values = np.where(alive, reflected.values, centre)
-        penalty = values.min() - max(np.ptp(values), scale)
-        visits = Transitions(*chain.rows(reflected)[1:]).solve(start_weights(lattice), 1e-3 * tolerance, True)
-        stakes = np.abs(visits) * (1 + np.abs(values - centre) / scale)
-        face = held.edge_faces(np.where(alive, reflected.choices, -1))
-        touches = np.bincount(face + 1, np.abs(visits), 2 * lattice.space.dim + 1)[1:].reshape(2, -1, 1)
-        plan = reflected
-        if touches.sum() * (values.max() - penalty) / scale > tolerance / 50:
-            held.end_at_edge(penalty)
-            plan = solve_chain(chain, tolerance / 20, values, alive)
-        return plan, Edge.between(lattice, reflected.values, plan.values, stakes, touches)
+        alive, payoffs = reflected.values > -np.inf, edge_payoffs(lattice, reflected.values)
+        _, successor, weight = chain.rows(reflected)
+        visits = np.abs(Transitions(successor, weight).solve(start_weights(lattice), 1e-3 * tolerance, True))
+        face, foot = held.last_feet(np.where(alive, reflected.choices, QUIT))
+        touches = np.where(face >= 0, visits, 0)
+        # A path that ends in the padding needs the nodes around its end, though it visits none of them.
+        ends = np.bincount(foot, np.where(weight.any(axis=1), 0, visits), chain.size)
+        visits = visits + lattice.largest_near(ends) if held.lanes.reaches_target.any() else visits
+        plan, edge = reflected, weigh_edge(lattice, reflected.values, reflected.values, visits, touches, face)
+        if edge.touches.sum() > tolerance / 50:
+            held.end_at_edge(payoffs)
+            plan = solve_chain(chain, tolerance / 20, np.where(alive, reflected.values, 0), alive)
+            edge = weigh_edge(lattice, reflected.values, plan.values, visits, touches, face)
+        return plan, edge
 
 
 def _toll(coarser: Level, lattice: Lattice) -> np.ndarray:

@@ -68,6 +68,9 @@ def _iterate(chain: Chain, plan: Plan, precision: float) -> Plan:
     values = np.append(plan.values, 0)
     plan = Plan(values[:-1], plan.choices)
     sweeps = _Sweeps(chain, values, plan.choices)
+    # A change that recurs on every sweep adds up until the discount ends it.
+    leaks = 1 - chain.weight[:: max(1, chain.size // 1000), 0].sum(axis=1)
+    settled = precision * (min(1e-3, np.quantile(leaks, 0.05)) if chain.discounted else 1e-4)
     change, evaluated = np.inf, None
     for round_ in range(ROUNDS):
         centre, scale = window_spread(chain.lattice, plan.values)
@@ -75,7 +78,7 @@ def _iterate(chain: Chain, plan: Plan, precision: float) -> Plan:
         for _ in range(4):
             while (change := sweeps.next(centre, scale)) == np.inf:
                 pass  # -inf is still spreading
-            if change <= 1e-3 * precision and scale <= 10 * window_spread(chain.lattice, plan.values)[1]:
+            if change <= settled and scale <= 10 * window_spread(chain.lattice, plan.values)[1]:
                 return plan
         if evaluated is None and (round_ < 5 or change < 0.3 * before):
             continue

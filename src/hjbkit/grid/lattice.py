@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import jax
@@ -143,8 +143,14 @@ class Lattice:
 
     def largest_near(self, table: np.ndarray, radius: int = 1) -> np.ndarray:
         """The largest entry within `radius` nodes along every axis."""
+        return self._filter(ndimage.maximum_filter, table, radius)
+
+    def mean_near(self, table: np.ndarray, radius: int = 1) -> np.ndarray:
+        return self._filter(ndimage.uniform_filter, table, radius)
+
+    def _filter(self, kind: Callable[..., np.ndarray], table: np.ndarray, radius: int) -> np.ndarray:
         modes = ["wrap" if periodic else "nearest" for periodic in self.periodic[:, 0]]
-        return ndimage.maximum_filter(table.reshape(self.shape), 2 * radius + 1, mode=modes).reshape(-1)
+        return kind(table.reshape(self.shape), 2 * radius + 1, mode=modes).reshape(-1)
 
     def interpolate(self, table: Array, y: Array) -> Array:
         """A finite table (..., nodes) at the states `y`."""

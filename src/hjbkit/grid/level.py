@@ -25,14 +25,7 @@ class Edge:
     visits: np.ndarray  # per node, from `start_weights`, weighed by what is at stake there
     touches: np.ndarray  # (2, d, 1), the same for each face of the edge
     gap: float  # the doubt over `start_weights`, relative to the value's range
-
-    @classmethod
-    def between(
-        cls, lattice: Lattice, one: np.ndarray, other: np.ndarray, visits: np.ndarray, touches: np.ndarray
-    ) -> "Edge":
-        scale = window_spread(lattice, one)[1]
-        doubt = distance(one, other, mismatch=scale)
-        return cls(doubt, visits, touches, float(start_weights(lattice) @ doubt) / scale)
+    gaining: bool  # whether the paths that meet the edge are better off there than in the window
 
     @property
     def faces(self) -> np.ndarray:
@@ -51,6 +44,34 @@ class Level:
     def guess_for(self, lattice: Lattice) -> np.ndarray:
         guess = self.lattice.resample(self.values, lattice)
         return np.maximum(guess, guess.min(where=guess > -np.inf, initial=0))
+
+
+def edge_payoffs(lattice: Lattice, values: np.ndarray) -> np.ndarray:
+    """For each node, a payoff that is well below both its value and every value of the window."""
+    centre, scale = window_spread(lattice, values)
+    return values - np.abs(np.where(values > -np.inf, values, centre) - centre) - scale
+
+
+def weigh_edge(
+    lattice: Lattice,
+    free: np.ndarray,
+    penalised: np.ndarray,
+    visits: np.ndarray,
+    touches: np.ndarray,
+    face: np.ndarray,
+) -> Edge:
+    """Compare the values under a `free` and a `penalised` edge.
+
+    `touches` counts the visits that end on the edge, by node, and `face` says on which face.
+    """
+    centre, scale = window_spread(lattice, free)
+    offset = (np.where(free > -np.inf, free, centre) - centre) / scale
+    by_face = np.bincount(face + 1, touches * (1 + np.abs(offset)), 2 * lattice.space.dim + 1)[1:]
+    doubt = distance(free, penalised, mismatch=scale)
+    gap = float(start_weights(lattice) @ doubt) / scale
+    return Edge(
+        doubt, visits * (1 + np.abs(offset)), by_face.reshape(2, -1, 1), gap, bool(touches @ offset > 0)
+    )
 
 
 def distance(one: np.ndarray, other: np.ndarray, mismatch: float) -> np.ndarray:

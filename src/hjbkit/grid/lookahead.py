@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, first_largest
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import window_spread
 from hjbkit.grid.policy_table import PolicyTable, commitment
@@ -50,10 +50,9 @@ class Lookahead:
         strides = np.repeat(schedule.strides, schedule.steps)
         schedule = schedule._replace(strides=np.resize(strides, 48), steps=1 * (np.arange(48) < len(strides)))
         # Tables of a rounded length let solutions of like size share compiled code.
-        tables = jax.tree.map(
-            lambda a: np.resize(a, 4 ** ((len(a).bit_length() + 1) // 2)), (table, cautious.clip(ruin))
-        )
-        return jax.device_put(cls(model, lattice, *tables, np.float64(ruin), first_step, schedule))
+        length = 4 ** ((lattice.size.bit_length() + 1) // 2)
+        table, cautious = jax.tree.map(lambda array: np.resize(array, length), (table, cautious.clip(ruin)))
+        return jax.device_put(cls(model, lattice, table, cautious, np.float64(ruin), first_step, schedule))
 
     def __call__(self, y: Array) -> Array:
         lanes, node = y.shape[1], self.lattice.nearest(y)
@@ -61,28 +60,36 @@ class Lookahead:
 
         def decide_some(state: tuple[Array, Array]) -> tuple[Array, Array]:
             waiting, chosen = state
-            group = jnp.nonzero(waiting, size=min(GROUP, lanes), fill_value=jnp.argmax(waiting))[0]
-            pair = jnp.stack([best[group], rival[group]])
-            first, second = self._outcomes(y[:, group], self.model.choices[:, pair])
-            return waiting.at[group].set(False), chosen.at[group].set(
-                jnp.where(second > first, pair[1], pair[0])
-            )
+            group = jnp.nonzero(waiting, size=min(GROUP, lanes), fill_value=first_largest(waiting))[0]
+            decided = self._decide(y[:, group], best[group], rival[group])
+            return waiting.at[group].set(False), chosen.at[group].set(decided)
 
         waiting = (best != rival) & jnp.isfinite(y[0])
         _, chosen = jax.lax.while_loop(lambda state: state[0].any(), decide_some, (waiting, best))
         return self.model.choices[:, chosen]
 
-    def _outcomes(self, y: Array, pair: Array) -> Array:
-        """What starting with each control of `pair` (m, 2, lanes) can earn, (2, lanes)."""
-        lanes = y.shape[1]
-        u = pair.reshape(len(pair), -1)
-        reward, discount, foot = self._hold(jnp.tile(y, 2), u, self.first_step, jnp.ones(2 * lanes, bool))
-        starts, going = jnp.tile(foot[0], 2), jnp.tile(discount[0] > 0, 2)
-        then = jnp.concatenate([u, pair[:, ::-1].reshape(u.shape)], axis=1)
-        later, later_discount, feet = self._hold(starts, then, self.schedule, going)
-        onward = jax.vmap(lambda foot: self.lattice.interpolate(self.cautious, foot))(feet)
-        best_later = (later + later_discount * onward).reshape(-1, 2 * lanes).max(axis=0)
-        return (reward[0] + discount[0] * jnp.maximum(best_later, self.ruin)).reshape(2, lanes)
+    def _decide(self, y: Array, best: Array, rival: Array) -> Array:
+        choices, lanes = self.model.choices, y.shape[1]
+        count, lane = choices.shape[1], jnp.arange(lanes)
+        reward, discount, foot = self._hold(
+            jnp.tile(y, count),
+            jnp.repeat(choices, lanes, axis=1),
+            self.first_step,
+            jnp.ones(count * lanes, bool),
+        )
+        # If the table's control breaks a constraint at once, its rival is the one that looks safest.
+        at_once = self._total(reward, discount, foot).reshape(count, lanes)
+        rival = jnp.where(at_once[best, lane] > -jnp.inf, rival, first_largest(at_once))
+
+        first = jnp.concatenate([best, rival]) * lanes + jnp.tile(lane, 2)
+        reward, discount, foot = reward[0, first], discount[0, first], foot[0][:, first]
+        then = choices[:, jnp.concatenate([best, rival, rival, best])]
+        later = self._total(*self._hold(jnp.tile(foot, 2), then, self.schedule, jnp.tile(discount > 0, 2)))
+        outcome = reward + discount * jnp.maximum(later.reshape(-1, 2 * lanes).max(axis=0), self.ruin)
+        return jnp.where(outcome[lanes:] > outcome[:lanes], rival, best)
+
+    def _total(self, reward: Array, discount: Array, feet: Array) -> Array:
+        return reward + discount * jax.vmap(lambda foot: self.lattice.interpolate(self.cautious, foot))(feet)
 
     def _hold(self, y: Array, u: Array, schedule: Schedule, going: Array) -> tuple[Array, Array, Array]:
         holds = hold(self.model, y, u, self.lattice.cell, schedule, going)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hjbkit.errors import ProblemError
-from hjbkit.grid.lattice import Lattice
+from hjbkit.grid.lattice import BEND, Lattice
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import first_fault, require_defined
 from hjbkit.problem.space import Space
@@ -25,8 +25,13 @@ class Padding:
 
     @classmethod
     def survey(cls, space: Space) -> "Padding":
+        # Past a log axis, reach is limited to factors of 1e5 at first and 1e30 at most.
+        reach = np.where(space.logs, np.array([[12.0], [70.0]]), np.inf)[..., None]
+        first, limit = BEND * np.arcsinh(reach / (BEND * space.width))[:, None]
         is_open = space.faces("open")
-        return cls(space, SURVEY[space.dim] * is_open, WIDEST * is_open, {})
+        return cls(
+            space, np.minimum(first, SURVEY[space.dim]) * is_open, np.minimum(limit, WIDEST) * is_open, {}
+        )
 
     def lattice(self, cells: np.ndarray) -> Lattice:
         counts = np.minimum(np.ceil(self.share * cells - 1e-9), np.floor(self.limit * cells))
@@ -58,6 +63,13 @@ class Padding:
             limit[side, axis] = depths[side, axis, nearest] * (1 - 1e-6)
             faults[side, axis] = first_fault(model, y[:, [nearest]]) or "the model is undefined"
         return replace(self, limit=limit, faults=faults)
+
+    def exhausted(self) -> np.ndarray:
+        """The faces that are as far out as they can be, though the model is defined further."""
+        faces = self.space.faces("open") & (self.share >= self.limit)
+        for side, axis in self.faults:
+            faces[side, axis] = False
+        return faces
 
     def require_room(self, faces: np.ndarray) -> None:
         """Raise if paths need one of these faces further out than the model is defined."""

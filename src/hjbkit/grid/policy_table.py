@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from hjbkit.grid import kernels
-from hjbkit.grid.chain import QUIT, Plan
+from hjbkit.grid.chain import QUIT, Chain, Plan
 from hjbkit.grid.fixed_point import solve_chain
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import window_spread
@@ -33,15 +32,12 @@ def tabulate(held: HeldChain, plan: Plan) -> PolicyTable:
     if chain.reward.shape[1] == holds:
         return PolicyTable(*np.zeros((2, chain.size), np.int32))
     scale = window_spread(lattice, plan.values)[1]
-    regret = np.empty(chain.reward.shape, np.float32)
-    kernels.regrets(chain.reward, chain.successor, chain.weight, np.append(plan.values, 0), scale, regret)
-    direct = None if chain.discounted else _most_direct(held, plan, regret)
-
-    regret = functools.reduce(np.minimum, regret.reshape(chain.size, -1, holds).T).copy()
-    regret -= regret.min(axis=0)  # a node without a move, as in the target, regrets nothing
-    best = _break_ties(lattice, regret)
-    if direct is not None:
-        best = np.where(direct == QUIT, best, direct // holds)
+    by_hold = _regrets(chain, plan.values, scale)
+    regret = preference = _by_control(by_hold, holds)
+    if not chain.discounted and np.mean(np.sum(regret <= TIE, axis=0) > 1) > 0.1:
+        preference = _by_control(_detours(held, plan, tied=by_hold <= TIE), holds)
+    del by_hold
+    best = _break_ties(lattice, preference)
 
     cells = int(lattice.cells.max())
     radius = math.ceil(2 * commitment(cells) * cells)
@@ -52,9 +48,22 @@ def tabulate(held: HeldChain, plan: Plan) -> PolicyTable:
     delicate = lattice.largest_near(worst[best, nodes] > min(4 * usual, 5), radius)
     sharp = np.abs(lattice.bends(plan.values)).sum(axis=0) > 4 * usual * scale
     delicate |= lattice.largest_near(sharp) & lattice.largest_near(delicate, radius)
+    delicate |= lattice.largest_near(plan.values == -np.inf, radius)
     worst[best, nodes] = np.inf
     rival = np.where(delicate, (worst + 1e-3 * regret).argmin(axis=0), best)
     return PolicyTable(best.astype(np.int32), rival.astype(np.int32))
+
+
+def _regrets(chain: Chain, values: np.ndarray, scale: float) -> np.ndarray:
+    regret = np.empty(chain.reward.shape, np.float32)
+    kernels.regrets(chain.reward, chain.successor, chain.weight, np.append(values, 0), scale, regret)
+    return regret
+
+
+def _by_control(regret: np.ndarray, holds: int) -> np.ndarray:
+    """(controls, nodes). A node without a move, as in the target, regrets nothing."""
+    least = functools.reduce(np.minimum, regret.reshape(len(regret), -1, holds).T).copy()
+    return least - least.min(axis=0)
 
 
 def _break_ties(lattice: Lattice, regret: np.ndarray) -> np.ndarray:
@@ -63,24 +72,16 @@ def _break_ties(lattice: Lattice, regret: np.ndarray) -> np.ndarray:
     So a path heads for the middle of a plateau, where it is safe however seldom it asks.
     """
     cells = int(lattice.cells.max())
-    modes = ["wrap" if periodic else "nearest" for periodic in lattice.periodic[:, 0]]
     scores = []
     for row in regret:
-        wide = ndimage.uniform_filter(
-            row.clip(max=1 / cells).reshape(lattice.shape), cells // 8 * 2 + 1, mode=modes
-        )
-        near = lattice.largest_near(row)
-        scores.append(np.where(row > TIE, np.inf, np.where(near > TIE, near, 0) + 1e-3 * wide.reshape(-1)))
+        near, wide = (lattice.mean_near(row.clip(max=4 / cells), radius) for radius in (1, cells // 8))
+        scores.append(np.where(row > TIE, np.inf, np.where(near > TIE, near, 0) + 1e-3 * wide))
     return np.argmin(scores, axis=0)
 
 
-def _most_direct(held: HeldChain, plan: Plan, regret: np.ndarray) -> np.ndarray | None:
-    """Where waiting is free, all controls may tie. Among ties, take the shortest way to the end."""
-    chain, tied = held.chain, regret <= 1e-9
-    if not np.any(tied & (chain.reward == 0) & (chain.weight[..., 0] + chain.weight[..., -1] > 0)):
-        return None
-    tied[np.arange(chain.size), plan.choices] |= plan.choices != QUIT
+def _detours(held: HeldChain, plan: Plan, tied: np.ndarray) -> np.ndarray:
+    """Where waiting is free, all controls may tie. Then regret is the detour on the way to the end."""
     length = np.where(tied, -np.resize(held.lengths, tied.shape[1]), -np.inf)
-    shortest = replace(chain, reward=length, quit=np.where(plan.choices == QUIT, 0, -np.inf))
+    shortest = replace(held.chain, reward=length, quit=np.where(plan.choices == QUIT, 0, -np.inf))
     direct = solve_chain(shortest, 1e-3, plan.values, plan.values > -np.inf)
-    return np.where(direct.values > -np.inf, direct.choices, plan.choices)
+    return _regrets(shortest, direct.values, float(held.chain.lattice.cells.max()))

@@ -12,7 +12,7 @@ from hjbkit.grid.deterministic import SemiLagrangian
 from hjbkit.grid.estimate import Estimate, estimate
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import Level, Undefined
-from hjbkit.grid.padding import WIDEST, Padding
+from hjbkit.grid.padding import Padding
 
 log = logging.getLogger("hjbkit")
 
@@ -117,11 +117,10 @@ class Refinement:
     def _give_up_on_edge(self, level: Level) -> bool:
         """If the edge still matters a million windows away, the payoff outgrows the discount."""
         assert level.edge is not None
-        faces = level.edge.faces & (self.padding.share >= WIDEST)
+        faces = level.edge.faces & self.padding.exhausted()
         if level.edge.gap < 0.01 or not faces.any():
             return False
-        finite = level.values[level.values > -np.inf]
-        if finite.size and finite.max() > -0.1 * finite.min():
+        if level.edge.gaining:
             side, axis, _ = np.argwhere(faces)[0]
             raise ProblemError(
                 f"The problem has no finite value: paths that leave through {self.padding.space.face_name(side, axis)} "
@@ -131,7 +130,7 @@ class Refinement:
         return True
 
     def _bytes(self, lattice: Lattice) -> int:
-        return lattice.size * self.scheme.bytes_per_node(int(lattice.cells.max()))
+        return lattice.size * int(self.scheme.bytes_per_node(int(lattice.cells.max())))
 
     def _most_cells(self, budget: float) -> int:
         dim = self.padding.space.dim

@@ -24,6 +24,7 @@ class Lanes(NamedTuple):
     region: Array  # the event that the node itself lies in
     payoff: Array  # of the target at the node, else -inf
     reaches_target: Array
+    last_foot: Array  # the node nearest to where the longest hold ends
     edge_face: Array  # side * d + axis of the face where the path meets the padding's edge, else -1
     edge_from: Array  # the first hold that does
     edge_reward: Array
@@ -38,28 +39,27 @@ class HeldChain:
     lanes: Lanes  # each field is (nodes, controls)
     lengths: np.ndarray  # of the holds, in cells
 
-    def edge_faces(self, choices: np.ndarray) -> np.ndarray:
-        """The face of the edge that each node's choice meets, else -1."""
+    def last_feet(self, choices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The face of the edge that each node's choice meets, else -1, and where its control ends up."""
         control, held = np.divmod(choices.clip(0), len(self.lengths))
         nodes = np.arange(len(choices))
         meets = (choices >= 0) & (held >= self.lanes.edge_from[nodes, control])
-        return np.where(meets, self.lanes.edge_face[nodes, control], -1)
+        foot = np.where(choices >= 0, self.lanes.last_foot[nodes, control], nodes)
+        return np.where(meets, self.lanes.edge_face[nodes, control], -1), foot
 
     def charge(self, toll: np.ndarray) -> None:
         """Take `toll` off each node's value, as it is seen from the other nodes."""
         self.chain.reward[:] -= toll[:, None]
         self.chain.quit[:] -= toll
 
-    def end_at_edge(self, payoff: float) -> None:
-        """From now on, meeting the edge ends the process and pays `payoff`."""
+    def end_at_edge(self, payoffs: np.ndarray) -> None:
+        """From now on, meeting the edge ends the process and pays what `payoffs` has for that node."""
         chain, lanes = self.chain, self.lanes
         meets = np.arange(len(self.lengths), dtype=np.int8) >= lanes.edge_from[..., None]
         chain.reward[meets.reshape(chain.reward.shape)] = -np.inf
-        if payoff > -np.inf:
-            leaving = np.where(
-                lanes.edge_face >= 0, lanes.edge_reward + lanes.edge_discount * payoff, -np.inf
-            )
-            np.maximum(chain.quit, leaving.max(axis=1), out=chain.quit)
+        meets = (lanes.edge_face >= 0) & (lanes.edge_discount > 0)
+        leaving = lanes.edge_reward + lanes.edge_discount * np.where(meets, payoffs[lanes.last_foot], 0)
+        np.maximum(chain.quit, np.where(meets, leaving, -np.inf).max(axis=1), out=chain.quit)
 
 
 def kept_holds(model: Model, schedule: Schedule) -> slice:
@@ -111,6 +111,7 @@ def _trace(
         region=region.astype(jnp.int8),
         payoff=payoff,
         reaches_target=(holds.event[-1] == step.Event.TARGET.value) | (payoff > -jnp.inf),
+        last_foot=lattice.nearest(holds.foot[-1]).astype(jnp.int32),
         edge_face=holds.edge_face[-1].astype(jnp.int8),
         edge_from=sum((face < 0).astype(jnp.int8) for face in holds.edge_face),
         edge_reward=reward[-1],

@@ -16,6 +16,8 @@ from hjbkit.problem.probing import levels_of, probe
 from hjbkit.problem.space import Space
 from hjbkit.solution.representation import Variables, apply_law
 
+REGIONS = ("target", "obstacle")
+
 
 @dataclass(frozen=True)
 class Tables:
@@ -25,7 +27,7 @@ class Tables:
     lattice: Lattice
     values: np.ndarray
     errors: np.ndarray
-    clearance: np.ndarray | None  # the obstacle function, which places its edge between nodes
+    regions: dict[str, np.ndarray]  # the target and obstacle functions, which place their edges between nodes
     controls: np.ndarray  # (m, count): what `table` numbers
     table: PolicyTable
 
@@ -33,20 +35,23 @@ class Tables:
     def of(
         cls, model: Model, lattice: Lattice, values: np.ndarray, errors: np.ndarray, table: PolicyTable
     ) -> "Tables":
-        clearance = levels_of(model, "obstacle", lattice.nodes()) if model.has("obstacle") else None
+        regions = {name: levels_of(model, name, lattice.nodes()) for name in REGIONS if model.has(name)}
         controls = np.asarray(model.choices)
         if model.has("policy"):
             controls = probe(model, lattice.nodes())["policy"][:, 0]
             table = PolicyTable(*[np.arange(lattice.size, dtype=np.int32)] * 2)
-        return cls(model, lattice, values, errors, clearance, controls, table)
+        return cls(model, lattice, values, errors, regions, controls, table)
 
     def value(self, y: Array) -> Array:
-        if self._all_finite and self.clearance is None:
-            return self.lattice.interpolate(self.values, y)
-        value = self.lattice.interpolate_finite(self.values, y)
-        if self.clearance is None:
-            return value
-        return namespace(y).where(self.lattice.interpolate(self.clearance, y) <= 0, -np.inf, value)
+        lattice, xp = self.lattice, namespace(y)
+        value = (lattice.interpolate if self._all_finite else lattice.interpolate_finite)(self.values, y)
+        if "target" in self.regions:  # the value may jump at its edge
+            inside = lattice.interpolate(self.regions["target"], y) <= 0
+            if is_traced(y) or inside.any():
+                value = xp.where(inside, lattice.interpolate_finite(self._in_target, y), value)
+        if "obstacle" in self.regions:
+            value = xp.where(lattice.interpolate(self.regions["obstacle"], y) <= 0, -np.inf, value)
+        return value
 
     def gradient(self, y: Array) -> Array:
         slopes = [self.lattice.interpolate_finite(table, y) for table in self._slopes]
@@ -91,15 +96,11 @@ class Tables:
         on_nodes = {
             "value": sign * self.values,
             "error": self.errors,
-            "obstacle": self.clearance,
+            **self.regions,
             "choice": self.table.best,
             "rival_choice": self.table.rival,
         }
-        stored: Variables = {
-            name: (dims, table.reshape(lattice.shape))
-            for name, table in on_nodes.items()
-            if table is not None
-        }
+        stored: Variables = {name: (dims, table.reshape(lattice.shape)) for name, table in on_nodes.items()}
         for dim, along, log in zip(dims, lattice.axes(), lattice.space.logs, strict=True):
             stored[dim] = (dim,), np.exp(along) if log else along
         stored["cells"] = ("axis",), lattice.cells[:, 0].astype(np.int32)
@@ -117,17 +118,22 @@ class Tables:
         )
         flat = {name: array.reshape(-1) for name, array in stored.items()}
         table = PolicyTable(flat["choice"], flat["rival_choice"])
+        regions = {name: flat[name] for name in REGIONS if name in flat}
         controls = stored.get("choices", np.zeros((0, table.best.max() + 1)))
-        return cls(model, lattice, sign * flat["value"], flat["error"], flat.get("obstacle"), controls, table)
+        return cls(model, lattice, sign * flat["value"], flat["error"], regions, controls, table)
 
     @functools.cached_property
     def _all_finite(self) -> bool:
         return bool(self.values.min() > -np.inf)
 
     @functools.cached_property
+    def _in_target(self) -> np.ndarray:
+        return np.where(self.regions["target"] <= 0, self.values, -np.inf)
+
+    @functools.cached_property
     def _alive(self) -> np.ndarray:
         """One at nodes whose finiteness is beyond doubt: the finite ones, and those in the obstacle."""
-        return 1.0 * ((self.values > -np.inf) | (self.clearance is not None and self.clearance <= 0))
+        return 1.0 * ((self.values > -np.inf) | (self.regions.get("obstacle", 1) <= 0))
 
     @functools.cached_property
     def _slopes(self) -> list[np.ndarray]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from dataclasses import replace
 
 import jax
 import numpy as np
@@ -16,6 +15,9 @@ from hjbkit.problem.model import Model
 def _outputs(model: Model, y: Array, u: Array) -> dict[str, Array]:
     u = model.control(y, u)
     return {name: model.call(name, y, u).reshape(-1, y.shape[-1]) for name in model.functions}
+
+
+_level = jax.jit(Model.level, static_argnums=1)
 
 
 def probe(model: Model, y: np.ndarray) -> dict[str, np.ndarray]:
@@ -53,7 +55,7 @@ def faulty_states(model: Model, y: np.ndarray) -> np.ndarray:
 
 
 def levels_of(model: Model, region: str, y: np.ndarray) -> np.ndarray:
-    return probe(replace(model, choices=model.choices[:, :1]), y)[region][0, 0].clip(-1e300, 1e300)
+    return map_lanes(functools.partial(_level, model, region), y, lanes=2**14).clip(-1e300, 1e300)
 
 
 def first_fault(model: Model, y: np.ndarray) -> str | None:

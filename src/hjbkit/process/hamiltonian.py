@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, first_largest
 from hjbkit.problem.model import Model
 
 
@@ -21,7 +21,7 @@ def best_control(model: Model, y: Array, gradient: Array) -> tuple[Array, Array]
     count, lanes = model.choices.shape[1], y.shape[1]
     u = jnp.repeat(model.choices, lanes, axis=1)
     totals = hamiltonian(model, jnp.tile(y, count), u, jnp.tile(gradient, count)).reshape(count, lanes)
-    return model.choices[:, totals.argmax(axis=0)], totals.max(axis=0)
+    return model.choices[:, first_largest(totals)], totals.max(axis=0)
 
 
 @jax.jit

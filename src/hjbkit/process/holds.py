@@ -135,7 +135,9 @@ def _try_step(
     roughness = jnp.maximum(_longest(shape.roughness / cell), jnp.where(jump > 0, 0.25 * jump * length, 0))
     excess = jnp.maximum(roughness / ROUGHNESS, (length / (2 * stride)) ** 3)
     accurate = going & (excess <= 1) & ~jnp.isnan(arc.reward)
-    excess, accurate, event_within = barrier((excess, accurate, step.time_past_event(model, arc, shape)))
+    excess, accurate, event_within = barrier(
+        (excess, accurate, step.time_past_event(model, march.y, arc, shape))
+    )
 
     edge_face = march.edge_face
     for side, axis, _ in np.argwhere(space.faces("open")):

@@ -150,7 +150,7 @@ def _advance(
         u = jnp.where(going, u, walk.u)
         arc, shape = step.flow(model, walk.y, u, length)
         event = step.event_at(model, walk.y)
-        bound = jnp.where(going & (event == 0), step.time_past_event(model, arc, shape), 0)
+        bound = jnp.where(going & (event == 0), step.time_past_event(model, walk.y, arc, shape), 0)
         arc = step.select(event == 0, arc, step.Arc(walk.y, 0.0, 0.0, arc.margin))
 
         def cut_short() -> tuple[step.Arc, Array]:

@@ -112,11 +112,19 @@ def flow(model: Model, y: Array, u: Array, dt: Array) -> tuple[Arc, Shape]:
     return arc, Shape(midpoint, v4, dt * jnp.abs(v1 - v2 - v3 + v4), jnp.abs(r1 - r2 - r3 + r4), jnp.abs(r2))
 
 
-def time_past_event(model: Model, arc: Arc, shape: Shape) -> Array:
-    """A time within the arc by which an event has happened; zero if none is seen."""
-    return jnp.where(
-        margin(model, shape.midpoint) < 0, arc.duration / 2, jnp.where(arc.margin < 0, arc.duration, 0)
-    )
+def time_past_event(model: Model, y: Array, arc: Arc, shape: Shape) -> Array:
+    """A time within the arc from `y` by which an event has happened; zero if none is seen.
+
+    It looks at the end, at the middle, and where a parabola through the margins is lowest, which
+    catches a path that only grazes a boundary.
+    """
+    first, middle = margin(model, y), margin(model, shape.midpoint)
+    bend = first - 2 * middle + arc.margin
+    share = jnp.where(bend > 0, jnp.clip(0.5 + (first - arc.margin) / (4 * bend), 0, 1), 0.5)
+    bulge = 4 * (shape.midpoint - (y + arc.end) / 2)
+    lowest = margin(model, y + share * (arc.end - y + (1 - share) * bulge))
+    share = jnp.where(middle < 0, 0.5, jnp.where(arc.margin < 0, 1, jnp.where(lowest < 0, share, 0)))
+    return share * arc.duration
 
 
 def locate(model: Model, y: Array, u: Array, bound: Array, precision: float) -> tuple[Arc, Array]:
@@ -146,6 +154,7 @@ def locate(model: Model, y: Array, u: Array, bound: Array, precision: float) -> 
     event = jnp.where(bound > 0, event_at(model, after.end), Event.NONE.value)
     # A path stops short of an obstacle, whose edge is forbidden, and exactly on any other boundary.
     share = jnp.where(event == Event.OBSTACLE.value, 0, _crossing(before, after))
+    share = jnp.where(event == Event.NONE.value, 1, share)  # a graze that the exact arc does not confirm
     arc = jax.tree.map(lambda a, b: jnp.where(share > 0, a + share * (b - a), a), before, after)
     return arc._replace(reward=jnp.where(jnp.isinf(before.reward), before.reward, arc.reward)), event
 

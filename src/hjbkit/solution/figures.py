@@ -167,6 +167,8 @@ def _contours(axes: Axes, view: View, x: np.ndarray, value: np.ma.MaskedArray, c
 def _label_axes(axes: Axes, view: View) -> None:
     for side, axis in zip("xy", view.axes, strict=False):
         axes.set(**{f"{side}scale": axis.scale, f"{side}lim": (axis.low, axis.high)})
+        if axis.scale == "linear":
+            axes.locator_params(side, nbins=6)
         getattr(axes, f"set_{side}label")(axis.name, parse_math=False)
 
 

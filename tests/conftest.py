@@ -1,0 +1,57 @@
+import functools
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+from scipy.stats import qmc
+
+import hjbkit as hk
+
+matplotlib.use("agg")
+
+
+def window_points(problem, count=1024):
+    """Sobol points of the window, uniform in each axis's own scale."""
+    unit = qmc.Sobol(len(problem.states), seed=0).random(count)
+    return np.column_stack(
+        [
+            a.low * (a.high / a.low) ** s if a.scale == "log" else a.low + (a.high - a.low) * s
+            for a, s in zip(problem.states, unit.T, strict=True)
+        ]
+    )
+
+
+def true_error(solution, exact):
+    """The error that `report.error` estimates; `exact` takes states (n, d)."""
+    x = window_points(solution.problem, 4096)
+    expected, found = np.asarray(exact(x)), solution.value(x)
+    assert np.mean(np.isfinite(expected) != np.isfinite(found)) < 0.02
+    both = np.isfinite(expected) & np.isfinite(found)
+    scale = np.ptp(expected[both]) or np.abs(expected[both]).max()
+    return np.abs(found[both] - expected[both]).mean() / scale
+
+
+def assert_accurate(solution, exact, tolerance=1e-3):
+    error = true_error(solution, exact)
+    assert error <= tolerance
+    assert error <= 3 * solution.report.error + 1e-7, "the estimate is too hopeful"
+
+
+@functools.cache
+def solved(name, points=None):
+    return hk.solve(hk.gallery.get(name).problem, hk.Grid(points=points))
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever JAX compiles."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

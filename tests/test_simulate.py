@@ -1,0 +1,107 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hjbkit as hk
+
+GROWTH = hk.Problem(
+    states=[hk.Axis("x", 0.5, 2, "exit")],
+    drift=lambda x: x,
+    objective=hk.Minimize(running=lambda x: x[0], exit=lambda x: 3 * x[0], discount_rate=0.5),
+)
+
+
+def walker(ends, **rest):
+    objective = hk.Maximize(running=lambda x: x[0], discount_rate=1)
+    return hk.Problem(
+        states=[hk.Axis("x", 0, 1, ends)],
+        controls=hk.Choices([-1, 0, 1]),
+        drift=lambda x, u: u,
+        objective=objective,
+        **rest,
+    )
+
+
+def test_exit_is_located_inside_the_step_at_fourth_order():
+    exact = 2 * (np.sqrt(2) - 1) + 6 / np.sqrt(2)
+    runs = [hk.simulate(GROWTH, None, 1.0, dt=dt) for dt in (0.2, 0.05)]
+    coarse, fine = (abs(run.returns[0] - exact) for run in runs)
+    assert fine < 1e-6 and coarse > 100 * fine
+    assert runs[1].end_time == pytest.approx([np.log(2)], abs=1e-7)
+    assert runs[1].ended_by.tolist() == ["exit"]
+    assert runs[1].states[0, -1, 0] == 2
+
+
+def test_a_path_that_only_grazes_a_face_ends():
+    problem = hk.Problem(
+        states=[hk.Axis("height", -5, 0.4999, "exit"), hk.Axis("speed", -5, 5)],
+        drift=lambda x: (x[1], -1),
+        objective=hk.Maximize(exit=1, discount_rate=0),
+    )
+    assert hk.simulate(problem, None, [0, 1], dt=0.37).end_time == pytest.approx([1 - np.sqrt(2e-4)])
+
+
+def test_target_ends_the_path_and_a_start_inside_it_pays_at_once():
+    problem = walker("open", target=lambda x: 0.7 - x[0]).replace(running=None, exit=2)
+    paths = hk.simulate(problem, 1, [0.2, 0.9], dt=0.13)
+    assert paths.returns[:, 0] == pytest.approx([2 * np.exp(-0.5), 2])
+    assert paths.ended_by.tolist() == [["target"], ["target"]]
+
+
+def test_wall_holds_the_path_back():
+    assert hk.simulate(walker("reflect"), 1, 0.25).returns == pytest.approx([1.25 - np.exp(-0.75)], abs=1e-5)
+
+
+def test_constraint_is_kept_by_a_policy_that_stops_on_it_and_broken_by_one_that_does_not():
+    careful = hk.simulate(walker("constrain"), lambda x: jnp.where(x[0] < 1, 1, 0), 0.25, dt=0.07)
+    assert careful.returns == pytest.approx([1.25 - np.exp(-0.75)], abs=1e-5)
+    careless = hk.simulate(walker("constrain"), 1, 0.25, dt=0.07)
+    assert (careless.returns[0], careless.ended_by[0]) == (-np.inf, "constraint")
+    assert careless.end_time == pytest.approx([0.75])
+
+
+def test_obstacle_ends_the_path_with_an_infinite_loss():
+    paths = hk.simulate(walker("open", obstacle=lambda x: jnp.abs(x[0] - 0.6) - 0.1), 1, 0.0)
+    assert (paths.returns[0], paths.ended_by[0]) == (-np.inf, "obstacle")
+    assert paths.end_time == pytest.approx([0.5])
+
+
+def test_angle_wraps():
+    paths = hk.simulate(walker("periodic"), 1, 0.5, duration=2.25)
+    assert paths.states[0, -1] == pytest.approx([0.75])
+    assert paths.states.min() >= 0 and paths.states.max() <= 1
+
+
+def test_long_runs_are_thinned_and_stay_aligned_with_their_times():
+    starts = np.linspace(0, 1, 300).reshape(3, 100)
+    paths = hk.simulate(walker("open"), lambda x: -1, starts, paths=2, dt=1e-3, duration=9.9995)
+    assert paths.returns.shape == paths.ended_by.shape == (3, 100, 2)
+    assert 1000 < len(paths.times) <= 2049 and paths.times[-1] == pytest.approx(9.9995)
+    np.testing.assert_allclose(paths.states[:, :, 1, :, 0], starts[..., None] - paths.times, atol=1e-9)
+    assert np.all(paths.controls == -1)
+
+
+def test_chunks_that_end_at_different_times_are_joined():
+    starts = np.linspace(1.99, 0.51, 600)
+    paths = hk.simulate(GROWTH, None, starts, dt=2e-4)
+    np.testing.assert_allclose(
+        paths.states[:, 0, :, 0], np.minimum(np.outer(starts, np.exp(paths.times)), 2), rtol=1e-9
+    )
+    assert hk.simulate(GROWTH, None, starts, record=False).states is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"policy": lambda x: 1 if x[0] > 0 else -1}, "`policy` uses a Python `if`"),
+        ({"policy": lambda x: (1, 1)}, "`policy` must return one number"),
+        ({"policy": lambda x: jnp.sqrt(0.7 - x[0]) + 1}, r"`policy` returns NaN at x=0\.70"),
+        ({"policy": None}, "needs a policy"),
+        ({"x0": 2.0}, "outside the window"),
+        ({"dt": 0}, "`dt` must be positive"),
+        ({"paths": 0}, "`paths` must be at least 1"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(hk.ProblemError, match=message):
+        hk.simulate(walker("exit"), **{"policy": 1, "x0": 0.5} | arguments)

@@ -1,0 +1,159 @@
+"""Queries, figures and files."""
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import xarray as xr
+from conftest import solved, window_points
+
+import hjbkit as hk
+
+
+@pytest.fixture
+def fuller():
+    return solved("fuller", 65)
+
+
+def test_queries_keep_the_shape_of_the_batch(fuller):
+    x = np.full((3, 4, 2), 0.5)
+    assert fuller.value(x).shape == fuller.policy(x).shape == fuller.error(x).shape == (3, 4)
+    assert fuller.gradient(x)[2, 3] == pytest.approx(fuller.gradient([0.5, 0.5]))
+    assert fuller.value(np.empty((0, 2))).shape == (0,)
+    assert not fuller.should_stop(x).any()
+    line = solved("three-peaks")
+    assert line.value([0.1, 0.3]).tolist() == line.value([[0.1], [0.3]]).tolist()
+    assert line.value(0.1).shape == ()
+
+
+def test_gradient_residual_and_error_agree_with_the_closed_form(fuller):
+    exact, x = hk.gallery.get("fuller").exact_value, window_points(fuller.problem)
+    slopes = np.column_stack([(exact(x + step) - exact(x - step)) / 2e-6 for step in 1e-6 * np.eye(2)])
+    assert np.abs(fuller.gradient(x) - slopes).mean() < 0.01
+    assert np.abs(fuller.residual(x)).mean() < 0.01
+    assert np.mean(np.abs(fuller.value(x) - exact(x)) <= fuller.error(x)) > 0.9
+    assert fuller.error(x).mean() < 10 * np.abs(fuller.value(x) - exact(x)).mean()
+
+
+def test_outside_the_window_only_the_policy_answers(fuller):
+    with pytest.raises(hk.ProblemError, match=r"velocity=1\.5 is outside the window \[-1, 1\]"):
+        fuller.value([[0, 0], [0, 1.5]])
+    with pytest.raises(hk.ProblemError, match="position=nan"):
+        fuller.policy([np.nan, 0])
+    with pytest.raises(hk.ProblemError, match=r"2 coordinates \(position, velocity\)"):
+        fuller.value([0.0, 0.0, 0.0])
+    assert fuller.policy([[1.4, 0.2], [-100, 0]]).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("name", ["fuller", "car-on-hill"])
+def test_queries_work_inside_a_users_jit(name):
+    solution = solved(name, 65)
+    x = window_points(solution.problem, 64).astype(np.float32)
+    value, control = jax.jit(jax.vmap(lambda x: (solution.value(x), solution.policy(x))))(x)
+    np.testing.assert_allclose(value, solution.value(x), atol=1e-6)
+    np.testing.assert_array_equal(control, solution.policy(x))
+    assert jnp.isnan(jax.jit(solution.value)(jnp.array([0.0, 7.0])))
+
+
+def test_a_wrong_candidate_has_a_residual_and_the_right_one_has_none():
+    problem = hk.gallery.get("three-peaks").problem
+    right = hk.Solution.from_function(problem, lambda x: 0.5 ** x[0])
+    assert right.residual([0.05, 0.15]) == pytest.approx(0, abs=1e-12)
+    assert right.policy(0.1) == -1
+    assert hk.simulate(problem, right.policy, 0.1).returns == pytest.approx([0.5**0.1])
+    assert hk.Solution.from_function(problem, lambda x: x[0]).residual(0.2) == pytest.approx(
+        1 - 0.2 * np.log(2)
+    )
+
+
+def test_dataset_has_named_axes(fuller):
+    dataset = fuller.to_xarray()
+    assert dict(dataset.sizes) == {"position": 65, "velocity": 65}
+    assert dataset["value"].sel(position=0, velocity=1) == pytest.approx(0.268394, abs=1e-3)
+    assert dataset["policy"].sel(position=0.5, velocity=0.5) == -1
+
+
+def test_any_text_may_name_an_axis(tmp_path):
+    names = ["value", r"Δp/p [$\oops$]"]
+    problem = hk.Problem(
+        states=[hk.Axis(name, 0, 1, "reflect") for name in names],
+        objective=hk.Maximize(running=lambda x: x[0], gamma=0.5),
+    )
+    hk.solve(problem, hk.Grid(points=5)).save(tmp_path / "a.nc")
+    loaded = hk.load(tmp_path / "a.nc")
+    assert list(loaded.to_xarray()["value_"].dims) == names
+    figure = loaded.plot()
+    figure.savefig(tmp_path / "a.png")
+    assert figure.axes[0].get_ylabel() == names[1]
+
+
+def test_figures_show_the_slice_that_was_asked_for():
+    solution = solved("dubins-car", 17)
+    figure = solution.plot("value", "policy", at={"x": 1.0})
+    axes = figure.axes[0]
+    assert (axes.get_xlabel(), axes.get_ylabel(), axes.get_title("left")) == ("y", "heading", "Cost at x = 1")
+    assert axes.collections[0].get_array()[0, -1] == pytest.approx(solution.value([1, 2, -np.pi]))
+    with pytest.raises(hk.ProblemError, match="Did you mean 'heading'"):
+        solution.plot(at={"headng": 0})
+    plt.close("all")
+
+
+class TestFiles:
+    @pytest.fixture
+    def path(self, fuller, tmp_path):
+        fuller.save(tmp_path / "fuller.nc")
+        return tmp_path / "fuller.nc"
+
+    def test_round_trip(self, fuller, path):
+        x, bare = window_points(fuller.problem), hk.load(path)
+        bare.save(path)
+        bare, whole = hk.load(path), hk.load(path, fuller.problem)
+        assert bare.report == fuller.report
+        for query in ("value", "gradient", "error", "policy"):
+            np.testing.assert_array_equal(getattr(bare, query)(x), getattr(fuller, query)(x))
+        np.testing.assert_array_equal(whole.residual(x), fuller.residual(x))
+        with pytest.raises(hk.ProblemError, match=r"hk.load\(path, problem\)"):
+            bare.residual(x)
+
+    @pytest.mark.parametrize(
+        ("change", "part"),
+        [
+            ({"drift": lambda x, u: (x[1], 1.001 * u)}, "drift"),
+            ({"discount_rate": 0.1}, "discount_rate"),
+            ({"target": lambda x: 9 - x[0]}, "target"),
+        ],
+    )
+    def test_another_problem_is_refused(self, fuller, path, change, part):
+        with pytest.raises(hk.ProblemError, match=f"differs in its `{part}`"):
+            hk.load(path, fuller.problem.replace(**change))
+
+    @pytest.mark.parametrize(
+        "spoil",
+        [
+            lambda b: b[: len(b) // 2],
+            lambda b: b"",
+            lambda b: b"hello",
+            lambda b: b[:9000] + bytes([b[9000] ^ 1]) + b[9001:],
+        ],
+    )
+    def test_damage_is_noticed(self, path, spoil):
+        path.write_bytes(spoil(path.read_bytes()))
+        with pytest.raises(hk.ProblemError, match="damaged"):
+            hk.load(path)
+
+    def test_newer_file(self, path):
+        xr.load_dataset(path).assign_attrs(format_version=99).to_netcdf(path)
+        with pytest.raises(hk.ProblemError, match=r"version 99.*Upgrade"):
+            hk.load(path)
+
+    def test_failed_save_leaves_the_earlier_file(self, fuller, path, monkeypatch):
+        def fail(dataset, target, **_):
+            target.write_bytes(b"half")
+            raise OSError(28, "No space left on device")
+
+        before = path.read_bytes()
+        monkeypatch.setattr(xr.Dataset, "to_netcdf", fail)
+        with pytest.raises(hk.ProblemError, match="No space left"):
+            fuller.save(path)
+        assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
