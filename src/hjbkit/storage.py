@@ -27,6 +27,6 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Soluti
             "problem, or load the file without one."
         )
     representation = _RESTORERS[stored.kind](
-        stored.arrays, outline.space, outline.sign, problem and problem.model
+        stored.arrays, outline.space, outline.sign, problem.model if problem else None
     )
     return Solution(problem, representation, stored.report, outline, stored.evaluated)

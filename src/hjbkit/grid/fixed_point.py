@@ -126,7 +126,7 @@ class _Sweeps:
         copies = [self.values, *(self.values.copy() for _ in self.slabs[1:])]
 
         def run(k: int) -> float:
-            lines = np.flip(self.slabs[k], np.flatnonzero(flips).tolist()).flatten()
+            lines = np.flip(self.slabs[k], tuple(np.flatnonzero(flips))).flatten()
             arrays = chain.reward, chain.successor, chain.weight, chain.quit, copies[k], self.choices
             return kernels.sweep(*arrays, lines, self.length, backwards, centre, scale)
 

@@ -1,11 +1,14 @@
 """The sequential inner loops, compiled by Numba and cached on disk."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numba
 import numpy as np
 
 from hjbkit.grid.chain import QUIT
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+kernel: Callable[[Any], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 ROUNDING = 1e-13
 ON_NODE = 1e-9

@@ -87,7 +87,7 @@ class Grid:
         return solution
 
     def _cells(self, problem: Problem) -> np.ndarray:
-        space, points = problem.space, np.ravel(self.points)
+        space, points = problem.space, np.array(self.points, ndmin=1)
         if len(points) not in (1, space.dim) or points.max() >= 2**31:
             raise ProblemError(
                 f"`points` is one number, or one for each of the {space.dim} axes, and must fit in memory; "

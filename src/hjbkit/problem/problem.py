@@ -81,7 +81,7 @@ class Problem:
     def bind(
         self, name: str, function: Any, shape: tuple[int, ...] = (), controlled: bool = False
     ) -> ModelFunction:
-        binder = Binder(self.space, self.controls and self.controls.shape, self.params)
+        binder = Binder(self.space, self.controls.shape if self.controls else None, self.params)
         return binder.bind(name, function, shape, controlled)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -49,7 +49,7 @@ class Space:
 
     def faces(self, kind: str) -> np.ndarray:
         """Which faces are of this kind, (2, d, 1)."""
-        return (kind == np.array(self.ends).T)[..., None]
+        return np.isin(self.ends, [kind]).T[..., None]
 
     def face_name(self, side: int, axis: int) -> str:
         return f"the {('low', 'high')[side]} face of axis {self.names[axis]!r}"

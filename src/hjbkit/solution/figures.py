@@ -90,7 +90,7 @@ def _trajectories(axes: Axes, solution: "Solution", view: View) -> str:
         return "No finite values to start from"
     duration = (3 if flat else 8) * scales(problem.model).crossing_time
     paths = simulate(problem, solution.policy, starts, duration=duration)
-    assert paths.states is not None
+    assert paths.states is not None and paths.times is not None
     for states, ended_by in zip(paths.states[:, 0], paths.ended_by[:, 0], strict=True):
         line = states[:, view.shown] if not flat else np.column_stack([states[:, view.shown[0]], paths.times])
         line = line[: 2 + np.flatnonzero(np.r_[True, np.diff(states, axis=0).any(axis=1)][1:]).max(initial=0)]
@@ -168,7 +168,7 @@ def _label_axes(axes: Axes, view: View) -> None:
     for side, axis in zip("xy", view.axes, strict=False):
         axes.set(**{f"{side}scale": axis.scale, f"{side}lim": (axis.low, axis.high)})
         if axis.scale == "linear":
-            axes.locator_params(side, nbins=6)
+            getattr(axes, f"{side}axis").get_major_locator().set_params(nbins=6)
         getattr(axes, f"set_{side}label")(axis.name, parse_math=False)
 
 

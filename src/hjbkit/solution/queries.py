@@ -28,6 +28,7 @@ def ask(
 ) -> Any:
     """Apply `query`, which gives `shape` per lane, to the states `x`."""
     dtype = jnp.result_type(float)
+    result: Array
     with jax.enable_x64(True):
         y, batch, inside = space.read(x, past_open)
         if is_traced(y):

@@ -108,7 +108,8 @@ class Solution:
         write(self, path)
 
     def __repr__(self) -> str:
-        return f"<hjbkit.Solution over {', '.join(self.outline.space.names)}: {self.report.method}, error {self.report.error:.1e}>"
+        names, report = ", ".join(self.outline.space.names), self.report
+        return f"<hjbkit.Solution over {names}: {report.method}, error {report.error:.1e}>"
 
     def _model(self, need: str) -> Any:
         if self.problem is None:
