@@ -22,20 +22,30 @@ def window_points(problem, count=1024):
     )
 
 
-def true_error(solution, exact):
+def true_error(solution, exact, **when):
     """The error that `report.error` estimates; `exact` takes states (n, d)."""
     x = window_points(solution.problem, 4096)
-    expected, found = np.asarray(exact(x)), solution.value(x)
+    expected, found = np.asarray(exact(x)), solution.value(x, **when)
     assert np.mean(np.isfinite(expected) != np.isfinite(found)) < 0.02
     both = np.isfinite(expected) & np.isfinite(found)
     scale = np.ptp(expected[both]) or np.abs(expected[both]).max()
     return np.abs(found[both] - expected[both]).mean() / scale
 
 
-def assert_accurate(solution, exact, tolerance=1e-3):
-    error = true_error(solution, exact)
+def assert_accurate(solution, exact, tolerance=1e-3, **when):
+    error = true_error(solution, exact, **when)
     assert error <= tolerance
+    assert np.isfinite(solution.report.error)
     assert error <= 3 * solution.report.error + 1e-7, "the estimate is too hopeful"
+
+
+def assert_earns(solution, x, slack=0.0, paths=4000, **options):
+    """The value lies within four standard errors, plus `slack`, of what its policy earns."""
+    returns = hk.simulate(solution.problem, solution.policy, x, paths=paths, record=False, **options).returns
+    when = {name: options[name] for name in ("t", "regime") if name in options}
+    assert np.all(
+        np.abs(returns.mean(-1) - solution.value(x, **when)) <= 4 * returns.std(-1) / np.sqrt(paths) + slack
+    )
 
 
 @functools.cache

@@ -37,6 +37,7 @@ MISTAKES = [
     (lambda: hk.Choices([]), "non-empty"),
     (lambda: hk.Choices([[1, 2], [3]]), "regular array"),
     (lambda: hk.Choices([0, np.nan]), "finite"),
+    (lambda: hk.Maximize(discount=1), "Did you mean 'discount_rate'"),
     (lambda: hk.Maximize(), "discount_rate"),
     (lambda: hk.Maximize(discount_rate=1, gamma=0.5), "one of"),
     (lambda: hk.Maximize(gamma=1.5), r"\(0, 1\]"),

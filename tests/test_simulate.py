@@ -105,3 +105,63 @@ def test_chunks_that_end_at_different_times_are_joined():
 def test_bad_arguments(arguments, message):
     with pytest.raises(hk.ProblemError, match=message):
         hk.simulate(walker("exit"), **{"policy": 1, "x0": 0.5} | arguments)
+
+
+def brownian(ends, objective, **rest):
+    return hk.Problem(states=[hk.Axis("x", 0, 1, ends)], diffusion=1.0, objective=objective, **rest)
+
+
+def assert_mean(samples, expected, slack):
+    assert samples.mean() == pytest.approx(expected, abs=4 * samples.std() / np.sqrt(samples.size) + slack)
+
+
+@pytest.mark.parametrize(
+    "region", [{"ends": "exit"}, {"ends": "open", "target": lambda x: 0.5 - jnp.abs(x[0] - 0.5)}]
+)
+def test_exits_between_long_steps_are_not_missed(region):
+    """Looking only at the ends of these steps would give a mean time of 0.34."""
+    paths = hk.simulate(
+        brownian(objective=hk.Minimize(running=1, discount_rate=0), **region),
+        None,
+        0.5,
+        paths=20000,
+        dt=0.02,
+        record=False,
+    )
+    assert_mean(paths.returns, 0.25, slack=0.003)
+
+
+def test_reflection_is_exact_for_long_steps():
+    problem = brownian(("reflect", "open"), hk.Maximize(final=lambda x: x[0], horizon=1))
+    paths = hk.simulate(problem, None, 0.0, paths=20000, dt=0.25)
+    assert_mean(paths.returns, np.sqrt(2 / np.pi), slack=0)
+    assert set(paths.ended_by) == {"horizon"} and paths.times.tolist() == [0, 0.25, 0.5, 0.75, 1]
+
+
+def test_seed_fixes_the_paths_and_no_two_are_alike():
+    problem = brownian("open", hk.Maximize(final=lambda x: x[0], horizon=1))
+    first, again, other = (
+        hk.simulate(problem, None, [0.5, 0.5], paths=300, seed=s).returns for s in (1, 1, 2)
+    )
+    assert np.array_equal(first, again) and len(np.unique([first, other])) == 1200
+
+
+def test_random_exit_payoff_is_drawn():
+    problem = walker("exit").replace(running=None, exit=lambda x, quantile: quantile**2, discount_rate=0)
+    returns = hk.simulate(problem, 1, 0.5, paths=4000, dt=0.1).returns
+    assert np.quantile(returns, [0.2, 0.9]) == pytest.approx([0.04, 0.81], abs=0.03)
+
+
+def test_a_growing_payoff_is_followed_until_it_fades():
+    problem = hk.Problem(
+        states=[hk.Axis("x", 1, 2, scale="log")],
+        drift=lambda x: 0.04 * x,
+        objective=hk.Maximize(running=lambda x: x[0], discount_rate=0.05),
+    )
+    assert hk.simulate(problem, None, 1.5).returns == pytest.approx([150], rel=1e-3)
+
+
+def test_a_thin_obstacle_is_not_stepped_over():
+    assert hk.simulate(
+        walker("open", obstacle=lambda x: jnp.abs(x[0] - 0.6123) - 1e-5), 1, 0.0, dt=0.1
+    ).ended_by == ["obstacle"]

@@ -5,6 +5,8 @@ from .errors import Error as Error
 from .errors import ProblemError as ProblemError
 from .grid.solver import Grid as Grid
 from .problem.axis import Axis as Axis
+from .problem.controls import Ball as Ball
+from .problem.controls import Box as Box
 from .problem.controls import Choices as Choices
 from .problem.objective import Maximize as Maximize
 from .problem.objective import Minimize as Minimize
@@ -13,6 +15,8 @@ from .process.simulation import Paths as Paths
 from .process.simulation import simulate as simulate
 from .solution.report import Report as Report
 from .solution.solution import Solution as Solution
+from .solving.stationary import StationaryDistribution as StationaryDistribution
+from .solving.stationary import stationary_distribution as stationary_distribution
 from .solving.verbs import evaluate as evaluate
 from .solving.verbs import solve as solve
 from .storage import load as load

@@ -35,13 +35,13 @@ def float64(function: Callable[P, T]) -> Callable[P, T]:
     return scoped
 
 
-def hot_loop(function: Callable[..., T]) -> Callable[..., T]:
+def hot_loop(function: Callable[..., T], **settings: Any) -> Callable[..., T]:
     """`jax.jit` for outermost calls, with the widest vectors and with optimisation barriers kept.
 
     Without barriers, XLA computes a whole Runge-Kutta step again for each of its results.
     """
     options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
-    return jax.jit(function, compiler_options=options)
+    return jax.jit(function, compiler_options=options, **settings)
 
 
 def is_traced(*arrays: Array) -> bool:
@@ -63,8 +63,11 @@ def on_all_cores(function: Callable[[Any], T], jobs: Iterable[Any]) -> list[T]:
     jobs = list(jobs)
     if len(jobs) == 1:
         return [function(jobs[0])]
-    with ThreadPoolExecutor(CORES) as pool:
+    pool = ThreadPoolExecutor(CORES)
+    try:
         return list(pool.map(float64(function), jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # an error or Ctrl-C waits for no job
 
 
 def chunks(count: int, lanes: int | None = None) -> list[tuple[np.ndarray, int]]:
@@ -78,15 +81,16 @@ def chunks(count: int, lanes: int | None = None) -> list[tuple[np.ndarray, int]]
 
 def map_lanes(function: Callable[..., T], *batches: Array, lanes: int | None = None) -> T:
     """Apply a compiled function to batches whose last axis has any length."""
-    if is_traced(*batches):
+    leaves = jax.tree.leaves(batches)
+    if is_traced(*leaves):
         return function(*batches)
 
     def apply(chunk: tuple[np.ndarray, int]) -> T:
         indices, used = chunk
-        result = function(*jax.tree.map(lambda batch: batch[..., indices], batches))
+        result = function(*jax.tree.map(lambda batch: batch.take(indices, axis=-1), batches))
         return jax.tree.map(lambda leaf: np.asarray(leaf)[..., :used], result)
 
-    parts = on_all_cores(apply, chunks(batches[0].shape[-1], lanes))
+    parts = on_all_cores(apply, chunks(leaves[0].shape[-1], lanes))
     return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=-1), *parts)
 
 

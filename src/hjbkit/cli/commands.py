@@ -69,9 +69,11 @@ def solve(
 def _draw(solution: "hk.Solution", out: Path, name: str) -> list[Path]:
     import matplotlib.pyplot as plt
 
+    from hjbkit.solution.figures import policy_parts
+
     plt.switch_backend("agg")
     panels = ["value", "policy", "trajectories", "residual"]
-    if solution.outline.control_shape == (0,):
+    if not policy_parts(solution):
         panels.remove("policy")
     paths = [out / f"{name}-{panel}.png" for panel in panels]
     for panel, path in zip(panels, paths, strict=True):

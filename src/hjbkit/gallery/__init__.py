@@ -17,6 +17,16 @@ _CASES = {
     "fuller": ("deterministic", "Undiscounted, with infinitely many switches on the way to rest"),
     "dubins-car": ("deterministic", "Three states: least time to a disc with a bounded turning rate"),
     "cart-pole": ("deterministic", "Four states: keep a pole up and its cart on the track"),
+    "obstacle-course": ("continuous", "Least time around a disc, in any direction"),
+    "growth": ("continuous", "Neoclassical growth: consume now or invest"),
+    "noisy-pendulum": ("stochastic", "A smooth manufactured solution, with noise on the speed alone"),
+    "merton": ("stochastic", "Consumption and portfolio choice"),
+    "dividends": ("stochastic", "Pay out a surplus, and risk ruin"),
+    "perpetual-put": ("stochastic", "When to exercise a put that never expires"),
+    "american-put": ("stochastic", "The same put with a year to run"),
+    "huggett": ("stochastic", "Saving under two income regimes and a borrowing limit"),
+    "lqg": ("any_dimension", "Linear motion, quadratic cost, correlated noise (options: dim, horizon)"),
+    "log-cosh": ("any_dimension", "A manufactured cost that is not quadratic (option: dim)"),
 }
 
 

@@ -25,12 +25,15 @@ class Chain:
     weight: np.ndarray  # (nodes, candidates, slots)
     quit: np.ndarray  # (nodes,), the payoff for ending here, or -inf
     discounted: bool
+    longest_way: float  # about how many of its longest moves cross the window along the slowest axis
 
     @classmethod
-    def empty(cls, lattice: Lattice, candidates: int, slots: int, discounted: bool) -> "Chain":
+    def empty(
+        cls, lattice: Lattice, candidates: int, slots: int, discounted: bool, longest_way: float
+    ) -> "Chain":
         shape = (lattice.size, candidates, slots)
         arrays = np.empty(shape[:2]), np.empty(shape, np.int32), np.empty(shape)
-        return cls(lattice, *arrays, np.full(lattice.size, -np.inf), discounted)
+        return cls(lattice, *arrays, np.full(lattice.size, -np.inf), discounted, longest_way)
 
     @staticmethod
     def bytes_per_node(candidates: int, slots: int) -> int:

@@ -7,73 +7,99 @@ import numpy as np
 
 from hjbkit.grid import semi_lagrangian
 from hjbkit.grid.chain import QUIT, Chain, Plan
+from hjbkit.grid.closure import Closure, gap_between, stakes, weigh_edge
 from hjbkit.grid.fixed_point import solve_chain
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.level import Edge, Level, edge_payoffs, weigh_edge
-from hjbkit.grid.linear import Transitions
+from hjbkit.grid.level import Edge, Level, Undefined
+from hjbkit.grid.linear import Inverse
 from hjbkit.grid.padding import start_weights
-from hjbkit.grid.policy_table import tabulate
+from hjbkit.grid.policy_table import tabulate_choices
 from hjbkit.grid.resting import allow_resting
+from hjbkit.grid.semi_lagrangian import HeldChain
+from hjbkit.grid.walls import beside_thin_walls
 from hjbkit.problem.model import Model
+from hjbkit.problem.probing import tabulate
 from hjbkit.process.holds import Schedule
-from hjbkit.process.scales import Scales
+from hjbkit.process.scales import HARDLY_DISCOUNTED, Scales
 
 
 @dataclass(frozen=True)
 class SemiLagrangian:
     model: Model
     scales: Scales
-    edge_forbidden: bool = False
-    """Set once it is known that paths to the edge cost without bound."""
 
     name = "semi-Lagrangian"
+    highest_order = 2.0
+    least_padding = 0
+    first_cells = (64, 16, 8, 6)
+    thorough_cells = (1024, 128, 32, 14)
 
-    def bytes_per_node(self, cells: int) -> int:
-        kept = semi_lagrangian.kept_holds(self.model, Schedule.of(cells, self.scales))
-        controls, holds = self.model.choices.shape[1], kept.stop - kept.start
-        return (
-            Chain.bytes_per_node(controls * holds, self.model.space.dim + 1)
-            + controls * (60 + 5 * holds)
-            + 300
+    def bytes_for(self, lattice: Lattice) -> float:
+        kept = semi_lagrangian.kept_holds(self.model, Schedule.of(int(lattice.cells.max()), self.scales))
+        controls, holds = self.model.choices.shape[1], int(kept.stop - kept.start)
+        chain = Chain.bytes_per_node(controls * holds, lattice.space.dim + 1)
+        return float(lattice.size) * (chain + controls * (60 + 5 * holds) + 300)
+
+    def effort(self, lattice: Lattice) -> float:
+        """In units of a few seconds. Open faces take a second solve."""
+        return self.bytes_for(lattice) / (0.7e9 if lattice.padding.any() else 1.2e9)
+
+    def solve(self, lattice: Lattice, coarser: Level | None, tolerance: float, closure: Closure) -> Level:
+        model, precision = self.model, tolerance / 20
+        held = semi_lagrangian.build(
+            model, lattice, Schedule.of(int(lattice.cells.max()), self.scales), self.scales
         )
-
-    def solve(self, lattice: Lattice, coarser: Level | None, tolerance: float) -> Level:
-        schedule = Schedule.of(int(lattice.cells.max()), self.scales)
-        held = semi_lagrangian.build(self.model, lattice, schedule)
-        chain, precision = held.chain, tolerance / 20
-        if not chain.discounted:
-            allow_resting(self.model, chain, free=held.lanes.region[:, 0] == 0)
+        chain, free = held.chain, held.lanes.region[:, 0] == 0
+        if model.discount_rate * self.scales.crossing_time < HARDLY_DISCOUNTED:
+            allow_resting(model, chain, free)
+        stopping = self._allow_stopping(chain, free)
         guess, toll = np.zeros((2, lattice.size))
         if coarser:
             guess, toll = coarser.guess_for(lattice), _toll(coarser, lattice)
             held.charge(toll)
-        if self.edge_forbidden:
-            held.end_at_edge(np.full(chain.size, -np.inf))
-        plan, edge = solve_chain(chain, precision, guess - toll, np.ones(chain.size, bool)), None
+        if closure.forbidden.any():
+            held.end_at_edge(closure.forbidden, np.full(chain.size, -np.inf))
+        alive = ~beside_thin_walls(model, lattice) | ~free
+        if model.choices.shape[1] == 1:
+            alive = semi_lagrangian.bypass_dead_nodes(chain, alive)
+        plan, edge = solve_chain(chain, precision, guess - toll, alive), None
         if lattice.space.faces("open").any():
-            plan, edge = self._close_edge(held, plan, tolerance)
-        policy = functools.partial(tabulate, held, plan)
+            plan, edge = _close_edge(held, plan, precision, closure)
+        policy = functools.partial(tabulate_choices, held, plan, np.asarray(model.choices), stopping)
         return Level(lattice, plan.values + toll, edge, bool(held.lanes.reaches_target.any()), policy)
 
-    def _close_edge(
-        self, held: semi_lagrangian.HeldChain, reflected: Plan, tolerance: float
-    ) -> tuple[Plan, Edge]:
-        """If reflected paths meet the edge, solve again with an edge that is worse than any state."""
-        chain, lattice = held.chain, held.chain.lattice
-        alive, payoffs = reflected.values > -np.inf, edge_payoffs(lattice, reflected.values)
-        _, successor, weight = chain.rows(reflected)
-        visits = np.abs(Transitions(successor, weight).solve(start_weights(lattice), 1e-3 * tolerance, True))
-        face, foot = held.last_feet(np.where(alive, reflected.choices, QUIT))
-        touches = np.where(face >= 0, visits, 0)
+    def _allow_stopping(self, chain: Chain, free: np.ndarray) -> np.ndarray | None:
+        """The nodes at which quitting means stopping at will."""
+        if not self.model.has("stop"):
+            return None
+        states = chain.lattice.states()
+        stop = np.where(free, tabulate(self.model, ["stop"], states)["stop"], -np.inf)
+        if not np.all(stop < np.inf):
+            raise Undefined(states.take(~(stop < np.inf)))
+        np.maximum(chain.quit, stop, out=chain.quit)
+        return (stop == chain.quit) & (stop > -np.inf)
+
+
+def _close_edge(held: HeldChain, reflected: Plan, precision: float, closure: Closure) -> tuple[Plan, Edge]:
+    """Solve again with an edge that is worse than any state, so that no plan gains from it."""
+    chain, lattice, free = held.chain, held.chain.lattice, reflected.values
+    alive = free > -np.inf
+    _, successor, weight = chain.rows(reflected)
+    visits = np.abs(
+        Inverse.of_plan(successor, weight).solve(start_weights(lattice), precision / 50, transposed=True)
+    )
+    face, last_foot = held.destinations(np.where(alive, reflected.choices, QUIT))
+    touches = np.where(closure.doubted(face), visits, 0)
+    if held.lanes.reaches_target.any():
         # A path that ends in the padding needs the nodes around its end, though it visits none of them.
-        ends = np.bincount(foot, np.where(weight.any(axis=1), 0, visits), chain.size)
-        visits = visits + lattice.largest_near(ends) if held.lanes.reaches_target.any() else visits
-        plan, edge = reflected, weigh_edge(lattice, reflected.values, reflected.values, visits, touches, face)
-        if edge.touches.sum() > tolerance / 50:
-            held.end_at_edge(payoffs)
-            plan = solve_chain(chain, tolerance / 20, np.where(alive, reflected.values, 0), alive)
-            edge = weigh_edge(lattice, reflected.values, plan.values, visits, touches, face)
-        return plan, edge
+        visits += lattice.largest_near(
+            np.bincount(last_foot, np.where(weight.any(axis=1), 0, visits), chain.size)
+        )
+    plan = reflected
+    if closure.doubted(face).any():
+        held.end_at_edge(~(closure.forbidden | closure.trusted), free - stakes(lattice, free))
+        plan = solve_chain(chain, precision, np.where(alive, free, 0), alive)
+    return plan, weigh_edge(lattice, free, gap_between(lattice, free, plan.values), visits, touches, face)
 
 
 def _toll(coarser: Level, lattice: Lattice) -> np.ndarray:
@@ -82,8 +108,7 @@ def _toll(coarser: Level, lattice: Lattice) -> np.ndarray:
     Without this charge the chain would gamble, taking short holds for the sake of their spread.
     """
     coarse, values = coarser.lattice, coarser.values
+    finite = values > -np.inf
     added = (coarse.cells / lattice.cells)[:, 0] ** 2 @ coarse.bends(values).clip(0) / 8
-    above_neighbours = np.where(values > -np.inf, values, 0) + coarse.largest_near(
-        np.where(values > -np.inf, -values, values)
-    )
+    above_neighbours = np.where(finite, values, 0) + coarse.largest_near(np.where(finite, -values, values))
     return coarse.resample(np.minimum(added, above_neighbours).clip(0), lattice)

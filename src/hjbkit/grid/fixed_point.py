@@ -14,12 +14,13 @@ from hjbkit.arrays import CORES, on_all_cores
 from hjbkit.errors import ConvergenceError, ProblemError
 from hjbkit.grid import kernels
 from hjbkit.grid.chain import QUIT, Chain, Plan
+from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import window_spread
-from hjbkit.grid.linear import Transitions
+from hjbkit.grid.linear import Inverse
 
 ROUNDS = 200
-HOPELESS = 1e4
-"""Without discounting, a cost of this many of the chain's dearest moves counts as endless."""
+HOPELESS = 3e3
+"""Without discounting, a cost of this many of the chain's longest ways, at its dearest moves, counts as endless."""
 
 
 def solve_chain(chain: Chain, precision: float, guess: np.ndarray, alive: np.ndarray) -> Plan:
@@ -50,15 +51,17 @@ def _from_below(chain: Chain, precision: float, alive: np.ndarray) -> Plan:
     that cost have the value -inf; the rest is solved again without them.
     """
     if (endless := np.flatnonzero(chain.reward.max(axis=1) == np.inf)).size:
-        raise _endless_gain(chain, endless)
-    hopeless = HOPELESS * max(_largest_finite(chain.reward), _largest_finite(chain.quit), 1e-200)
+        raise endless_gain(chain.lattice, endless)
+    hopeless = (
+        HOPELESS * chain.longest_way * max(_largest_finite(chain.reward), _largest_finite(chain.quit), 1e-200)
+    )
     while True:
         alive = survivors(chain, alive)
         quit = np.where(alive, np.maximum(chain.quit, -1e3 * hopeless), -np.inf)
         plan = Plan(quit, np.full(chain.size, QUIT, np.int32))
         plan = _iterate(replace(chain, quit=quit), plan, precision)
         if (endless := np.flatnonzero(plan.values > hopeless)).size:
-            raise _endless_gain(chain, endless)
+            raise endless_gain(chain.lattice, endless)
         if np.array_equal(plan.values > -hopeless, alive):
             return plan
         alive = plan.values > -hopeless
@@ -83,8 +86,9 @@ def _iterate(chain: Chain, plan: Plan, precision: float) -> Plan:
         if evaluated is None and (round_ < 5 or change < 0.3 * before):
             continue
         alive = plan.values > -np.inf
-        plan.values[alive] += _correction(chain, plan)[alive]
-        if evaluated is not None:
+        correction, exact = _correction(chain, plan)
+        plan.values[alive] += correction[alive]
+        if evaluated is not None and exact:
             centre, scale = window_spread(chain.lattice, plan.values)
             now = plan.values[alive]
             if np.all(np.abs(now - evaluated[alive]) <= precision * (scale + np.abs(now - centre))):
@@ -96,16 +100,22 @@ def _iterate(chain: Chain, plan: Plan, precision: float) -> Plan:
     )
 
 
-def _correction(chain: Chain, plan: Plan) -> np.ndarray:
-    """What must be added to the plan's values to make them exactly those of its choices."""
+def _correction(chain: Chain, plan: Plan) -> tuple[np.ndarray, bool]:
+    """What must be added to the plan's values to make them those of its choices, and whether that is exact."""
     reward, successor, weight = chain.rows(plan)
-    transitions = Transitions(successor, weight)
-    if not chain.discounted and (circling := transitions.closed_classes()).size:
-        raise _endless_gain(chain, circling)
+    inverse = Inverse.of_plan(successor, weight)
+    if not chain.discounted and (circling := inverse.factors.closed_classes()).size:
+        if reward[circling].sum() > 0:
+            raise endless_gain(chain.lattice, circling)
+        plan.choices[circling] = QUIT  # rounding has let a loop look better than it is
+        return _correction(chain, plan)
     values = np.where(plan.values > -np.inf, plan.values, 0)
-    return transitions.solve(
-        reward + transitions.matrix @ values - values, 1e-4 if chain.discounted else 1e-7
-    )
+    residual = reward - inverse.matrix @ values
+    correction = inverse.solve(residual, 1e-4 if chain.discounted else 1e-7)
+    if not inverse.converged and chain.lattice.space.dim <= 2:  # many slow orbits
+        inverse.update(inverse.matrix, 1, lambda: inverse.matrix)
+        return inverse.solve(residual, 0), True
+    return correction, inverse.converged
 
 
 class _Sweeps:
@@ -147,9 +157,8 @@ def _largest_finite(array: np.ndarray) -> float:
     return max(array.max(), -array.min(where=array > -np.inf, initial=0))
 
 
-def _endless_gain(chain: Chain, nodes: np.ndarray) -> ProblemError:
-    y = chain.lattice.nodes(nodes)
-    space = chain.lattice.space
+def endless_gain(lattice: Lattice, nodes: np.ndarray) -> ProblemError:
+    y, space = lattice.nodes(nodes), lattice.space
     central = np.abs((y - space.window.mean(axis=0)) / space.width).max(axis=0).argmin()
     return ProblemError(
         f"The problem has no finite value: from {space.describe(y[:, central])} the process can gain for "

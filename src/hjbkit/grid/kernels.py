@@ -9,12 +9,13 @@ import numpy as np
 from hjbkit.grid.chain import QUIT
 
 kernel: Callable[[Any], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
+inline: Callable[[Any], Any] = numba.njit(inline="always", error_model="numpy")
 
 ROUNDING = 1e-13
 ON_NODE = 1e-9
 
 
-@numba.njit(inline="always")
+@inline
 def _worth(
     reward: np.ndarray,
     successor: np.ndarray,
@@ -88,16 +89,46 @@ def sweep(
 
 
 @kernel
+def bypass(
+    reward: np.ndarray, successor: np.ndarray, weight: np.ndarray, quit: np.ndarray, alive: np.ndarray
+) -> None:
+    """Forbid the candidates with under a tenth of their weight on live nodes, and move the others' weight there."""
+    size, candidates, slots = weight.shape
+    dying, backwards = True, False
+    while True:
+        last, dying, backwards = not dying, False, not backwards
+        for k in range(size):
+            node = size - 1 - k if backwards else k
+            feasible = quit[node] > -np.inf
+            for candidate in range(candidates if alive[node] else 0):
+                total, kept = 0.0, 0.0
+                for slot in range(slots):
+                    total += weight[node, candidate, slot]
+                    kept += weight[node, candidate, slot] * alive[successor[node, candidate, slot]]
+                if kept < total / 10:
+                    reward[node, candidate] = -np.inf
+                feasible |= reward[node, candidate] > -np.inf
+                for slot in range(slots if last and 0 < kept < total else 0):
+                    weight[node, candidate, slot] *= total / kept * alive[successor[node, candidate, slot]]
+                    if weight[node, candidate, slot] == 0:
+                        successor[node, candidate, slot] = size
+            dying |= alive[node] and not feasible
+            alive[node] &= feasible
+        if last:
+            return
+
+
+@kernel
 def substitute(
     starts: np.ndarray, columns: np.ndarray, entries: np.ndarray, order: np.ndarray, source: np.ndarray
 ) -> np.ndarray:
-    """Gauss-Seidel from zero on x = source + P x for a CSR matrix P, visiting the rows in `order`."""
+    """Gauss-Seidel from zero on A x = source for a CSR matrix A with a unit diagonal, visiting the rows in `order`."""
     x = np.zeros(len(source))
     for row in order:
         total = source[row]
         for k in range(starts[row], starts[row + 1]):
-            total += entries[k] * x[np.uint32(columns[k])]
-        x[row] = total
+            total -= entries[k] * x[np.uint32(columns[k])]
+        x[row] += total
     return x
 
 

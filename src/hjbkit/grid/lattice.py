@@ -10,7 +10,7 @@ import numpy as np
 from scipy import ndimage
 
 from hjbkit.arrays import Array, namespace
-from hjbkit.problem.space import Space
+from hjbkit.problem.space import Space, State
 
 BEND = 0.25
 """Padding of p windows' worth of cells reaches BEND * sinh(p / BEND) window widths past its face."""
@@ -19,7 +19,10 @@ BEND = 0.25
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Lattice:
-    """Positions are fractional node indices, (d, lanes); nodes are numbered in C order."""
+    """Positions are fractional node indices, (d, lanes); nodes are numbered in C order.
+
+    A table is flat, and holds one layer of `size` numbers for each regime, and perhaps for each time.
+    """
 
     space: Space
     cells: Array  # (d, 1), across the window
@@ -50,6 +53,16 @@ class Lattice:
     def window(self) -> tuple[slice, ...]:
         """Picks the window's nodes from an array of `shape`."""
         return tuple(map(slice, self.padding[0, :, 0], (self.counts - self.padding[1])[:, 0]))
+
+    def layers(self, table: np.ndarray) -> np.ndarray:
+        return table.reshape(-1, *self.shape)
+
+    def in_window(self, table: np.ndarray) -> np.ndarray:
+        return self.layers(table)[(..., *self.window)]
+
+    def states(self, t: float = 0.0) -> State:
+        """Every node in every regime."""
+        return self.space.in_all_regimes(self.nodes(), t)
 
     @property
     def walls(self) -> np.ndarray:
@@ -102,16 +115,16 @@ class Lattice:
             return np.stack(np.meshgrid(*self.axes(), indexing="ij", copy=False)).reshape(self.space.dim, -1)
         return self.coordinates(self.unravel(numbers))
 
-    def nearest(self, y: Array) -> Array:
+    def nearest(self, y: Array, layer: Array = 0) -> Array:
         """The number of the nearest node."""
-        xp, number = namespace(y, self.cells), 0
+        xp, number = namespace(y, self.cells), layer
         index = xp.round(self.position(y)).astype(int)
         index = xp.where(self.periodic, index % self.counts, xp.clip(index, 0, self.counts - 1))
         for row, count in zip(index, self.counts, strict=True):
             number = number * count + row
         return number
 
-    def corners(self, y: Array) -> Iterator[tuple[Array, Array]]:
+    def corners(self, y: Array, layer: Array) -> Iterator[tuple[Array, Array]]:
         """The nodes around each state, with their multilinear weights."""
         xp = namespace(y, self.cells)
         last = self.counts - ~self.periodic
@@ -120,7 +133,7 @@ class Lattice:
         share, below = position - below, below.astype(int)
         above = xp.where(below + 1 == self.counts, 0, below + 1)
         for sides in itertools.product((False, True), repeat=self.space.dim):
-            node, weight = 0, 1.0
+            node, weight = layer, 1.0
             for axis, side in enumerate(sides):
                 node = node * self.counts[axis] + (above if side else below)[axis]
                 weight = weight * (share[axis] if side else 1 - share[axis])
@@ -128,11 +141,24 @@ class Lattice:
 
     def neighbours(self, table: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """The table at the previous and at the next node along an axis; NaN past its ends."""
-        table = table.reshape(self.shape)
-        before, after = np.roll(table, 1, axis), np.roll(table, -1, axis)
+        table = self.layers(table)
+        before, after = np.roll(table, 1, axis + 1), np.roll(table, -1, axis + 1)
         if not self.periodic[axis, 0]:
-            np.moveaxis(before, axis, 0)[0] = np.moveaxis(after, axis, 0)[-1] = np.nan
+            np.moveaxis(before, axis + 1, 0)[0] = np.moveaxis(after, axis + 1, 0)[-1] = np.nan
         return before.reshape(-1), after.reshape(-1)
+
+    def slopes(self, table: np.ndarray) -> np.ndarray:
+        """Derivatives along each axis, (d, nodes): one-sided next to an end or to -inf, and -inf if unknown."""
+        known, slopes = np.where(table > -np.inf, table, np.nan), []
+        for axis, cell in enumerate(np.broadcast_to(self.cell(self.nodes()), (len(self.shape), self.size))):
+            before, after = self.neighbours(known, axis)
+            bend_before, bend_after = np.nan_to_num(self.neighbours(before + after - 2 * known, axis))
+            one_sided = np.where(
+                np.isnan(before), after - known - bend_after / 2, known - before + bend_before / 2
+            )
+            slope = np.where(np.isnan(before + after), one_sided, (after - before) / 2) + 0 * known
+            slopes.append((slope.reshape(-1, self.size) / cell).reshape(-1))
+        return np.nan_to_num(slopes, nan=-np.inf)
 
     def bends(self, table: np.ndarray) -> np.ndarray:
         """Second differences along each axis, (d, nodes); zero next to an end or an infinite entry."""
@@ -150,22 +176,29 @@ class Lattice:
 
     def _filter(self, kind: Callable[..., np.ndarray], table: np.ndarray, radius: int) -> np.ndarray:
         modes = ["wrap" if periodic else "nearest" for periodic in self.periodic[:, 0]]
-        return kind(table.reshape(self.shape), 2 * radius + 1, mode=modes).reshape(-1)
+        return kind(self.layers(table), 2 * radius + 1, mode=modes, axes=range(1, len(modes) + 1)).reshape(-1)
 
-    def interpolate(self, table: Array, y: Array) -> Array:
-        """A finite table (..., nodes) at the states `y`."""
-        table = namespace(y).asarray(table)
-        return sum(weight * table[..., node] for node, weight in self.corners(y))
+    def interpolate(self, table: Array, y: Array, layer: Array = 0) -> Array:
+        """A finite table, or a stack of them, at the states `y`."""
+        xp = namespace(y, layer)
+        table = xp.asarray(table)
+        return sum(weight * xp.take(table, node, axis=-1) for node, weight in self.corners(y, layer))
 
-    def interpolate_finite(self, table: Array, y: Array) -> Array:
+    def interpolate_finite(self, table: Array, y: Array, layer: Array = 0) -> Array:
         """Interpolation among the finite corners alone; -inf where there is none."""
-        xp = namespace(y)
+        xp = namespace(y, layer)
         table, total, share = xp.asarray(table), 0.0, 0.0
-        for node, weight in self.corners(y):
-            corner = table[node]
+        for node, weight in self.corners(y, layer):
+            corner = xp.take(table, node, axis=-1)
             finite = corner > -np.inf
             total, share = total + weight * xp.where(finite, corner, 0), share + weight * finite
         return xp.where(share > 1e-9, total / xp.maximum(share, 1e-9), -np.inf)
+
+    def sag(self, bends: Array, y: Array, layer: Array = 0) -> Array:
+        """How far a function with these second differences lies from its multilinear interpolant."""
+        position = self.position(y)
+        share = position - namespace(position).floor(position)
+        return sum(share * (share - 1) / 2 * self.interpolate(bends, y, layer))
 
     def resample(self, table: np.ndarray, onto: "Lattice") -> np.ndarray:
         """`interpolate_finite` at all nodes of another lattice, one axis at a time."""
@@ -173,13 +206,15 @@ class Lattice:
         if not finite.all():
             total, share = self.resample(np.where(finite, table, 0), onto), self.resample(1.0 * finite, onto)
             return np.where(share > 1e-9, total / share.clip(1e-9), -np.inf)
-        table = table.reshape(self.shape)
+        table = self.layers(table)
         positions = self.position(onto.coordinates(np.minimum(np.arange(max(onto.shape)), onto.counts - 1)))
         for axis, (count, last) in enumerate(
             zip(onto.shape, (self.counts - ~self.periodic)[:, 0], strict=True)
         ):
             position = np.clip(positions[axis, :count], 0, last)
             below = np.minimum(position.astype(int), last - 1)
-            share = (position - below).reshape(-1, *[1] * (table.ndim - axis - 1))
-            table = (1 - share) * table.take(below, axis) + share * table.take(below + 1, axis, mode="wrap")
+            share = (position - below).reshape(-1, *[1] * (table.ndim - axis - 2))
+            table = (1 - share) * table.take(below, axis + 1) + share * table.take(
+                below + 1, axis + 1, mode="wrap"
+            )
         return table.reshape(-1)

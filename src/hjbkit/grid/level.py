@@ -1,19 +1,22 @@
 """What solving on one lattice gives, whatever the scheme."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from hjbkit.arrays import Array, namespace
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.padding import start_weights
+from hjbkit.grid.stencils import Stencils, smoothness
+from hjbkit.problem.space import State
 
 
 class Undefined(Exception):
-    """The model gives no usable result at these states, (d, count)."""
+    """The model gives no usable result at these states."""
 
-    def __init__(self, states: np.ndarray) -> None:
+    def __init__(self, states: State) -> None:
         self.states = states
 
 
@@ -25,7 +28,7 @@ class Edge:
     visits: np.ndarray  # per node, from `start_weights`, weighed by what is at stake there
     touches: np.ndarray  # (2, d, 1), the same for each face of the edge
     gap: float  # the doubt over `start_weights`, relative to the value's range
-    gaining: bool  # whether the paths that meet the edge are better off there than in the window
+    value: float  # the mean value at which paths meet the edge
 
     @property
     def faces(self) -> np.ndarray:
@@ -33,45 +36,65 @@ class Edge:
         return self.touches > 0.05 * self.touches.max()
 
 
+@dataclass(frozen=True)
+class Surface:
+    """Values between the nodes: multilinear, and with `high_order` bent by second differences where smooth."""
+
+    lattice: Lattice
+    values: np.ndarray
+    high_order: bool
+
+    def __call__(self, y: Array, layer: Array) -> Array:
+        lattice = self.lattice
+        value = (lattice.interpolate if self._all_finite else lattice.interpolate_finite)(
+            self.values, y, layer
+        )
+        return value + lattice.sag(self._bends, y, layer) if self.high_order else value
+
+    @functools.cached_property
+    def _all_finite(self) -> bool:
+        return bool(self.values.min() > -np.inf)
+
+    @functools.cached_property
+    def _bends(self) -> np.ndarray:
+        lattice = self.lattice
+        smooth = smoothness(Stencils.of(lattice), self.values, window_spread(lattice, self.values)[1])
+        bends = lattice.bends(self.values) * smooth
+        for axis in np.flatnonzero(~lattice.periodic[:, 0]):
+            along = np.moveaxis(lattice.layers(bends[axis]), axis + 1, 0)
+            along[0], along[-1] = along[1], along[-2]
+        return bends
+
+
 @dataclass
 class Level:
     lattice: Lattice
-    values: np.ndarray
+    values: np.ndarray  # a layer for each time and regime
     edge: Edge | None
     saw_target: bool
-    make_policy: Callable[[], Any] | None  # holds the chain, so it is dropped before the next level
+    make_policy: Callable[[], Any] | None  # holds much memory, so it is dropped before the next level
+    times: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    high_order: bool = False
+
+    @functools.cached_property
+    def at_start(self) -> Surface:
+        return Surface(self.lattice, self.values[: len(self.values) // len(self.times)], self.high_order)
 
     def guess_for(self, lattice: Lattice) -> np.ndarray:
-        guess = self.lattice.resample(self.values, lattice)
-        return np.maximum(guess, guess.min(where=guess > -np.inf, initial=0))
+        if self.high_order:
+            states = lattice.states()
+            guess = self.at_start(np.clip(states.y, *self.lattice.walls), states.regime)
+        else:
+            guess = self.lattice.resample(self.values, lattice)
+        return np.maximum(guess, guess.min(where=guess > -np.inf, initial=guess.max(initial=-1e300)))
 
 
-def edge_payoffs(lattice: Lattice, values: np.ndarray) -> np.ndarray:
-    """For each node, a payoff that is well below both its value and every value of the window."""
-    centre, scale = window_spread(lattice, values)
-    return values - np.abs(np.where(values > -np.inf, values, centre) - centre) - scale
-
-
-def weigh_edge(
-    lattice: Lattice,
-    free: np.ndarray,
-    penalised: np.ndarray,
-    visits: np.ndarray,
-    touches: np.ndarray,
-    face: np.ndarray,
-) -> Edge:
-    """Compare the values under a `free` and a `penalised` edge.
-
-    `touches` counts the visits that end on the edge, by node, and `face` says on which face.
-    """
-    centre, scale = window_spread(lattice, free)
-    offset = (np.where(free > -np.inf, free, centre) - centre) / scale
-    by_face = np.bincount(face + 1, touches * (1 + np.abs(offset)), 2 * lattice.space.dim + 1)[1:]
-    doubt = distance(free, penalised, mismatch=scale)
-    gap = float(start_weights(lattice) @ doubt) / scale
-    return Edge(
-        doubt, visits * (1 + np.abs(offset)), by_face.reshape(2, -1, 1), gap, bool(touches @ offset > 0)
-    )
+def time_slices(times: Array, t: Array) -> tuple[Array, Array]:
+    """The slice at or before each time, and the share of the way to the next."""
+    xp = namespace(t, times)
+    before = xp.clip(xp.searchsorted(times, t, side="right") - 1, 0, len(times) - 2)
+    times = xp.asarray(times)
+    return before, xp.clip((t - times[before]) / (times[before + 1] - times[before]), 0, 1)
 
 
 def distance(one: np.ndarray, other: np.ndarray, mismatch: float) -> np.ndarray:
@@ -83,7 +106,7 @@ def distance(one: np.ndarray, other: np.ndarray, mismatch: float) -> np.ndarray:
 
 def window_spread(lattice: Lattice, values: np.ndarray) -> tuple[float, float]:
     """The middle and the range of the finite values in the window."""
-    window = values.reshape(lattice.shape)[lattice.window]
+    window = lattice.in_window(values)
     high = window.max()
     if high == -np.inf:
         return 0.0, 1.0

@@ -13,9 +13,11 @@ import numpy as np
 
 from hjbkit.arrays import Array, first_largest
 from hjbkit.grid.lattice import Lattice
+from hjbkit.grid.laws import rounded_up
 from hjbkit.grid.level import window_spread
 from hjbkit.grid.policy_table import PolicyTable, commitment
 from hjbkit.problem.model import Model
+from hjbkit.problem.space import State
 from hjbkit.process.holds import Schedule, hold, worth
 from hjbkit.process.scales import scales
 
@@ -28,7 +30,7 @@ GROUP = 8
 class Lookahead:
     model: Model
     lattice: Lattice
-    table: PolicyTable
+    pairs: Array  # (2, nodes): the numbers of each node's choice and of its rival
     cautious: Array  # the values, less what interpolation may add to them
     ruin: Array  # stands for -inf, so that the less risky of two bad moves wins
     first_step: Schedule
@@ -36,6 +38,12 @@ class Lookahead:
 
     @classmethod
     def of(cls, model: Model, lattice: Lattice, table: PolicyTable, values: np.ndarray) -> "Lookahead":
+        choices = (
+            np.asarray(model.choices) if not model.continuous else np.unique(np.hstack(table[:2]), axis=1)
+        )
+        model, pairs = model.with_choices(choices), np.zeros((2, lattice.size), np.int32)
+        for k, choice in enumerate(choices.T):
+            pairs[(np.stack(table[:2]) == choice[:, None]).all(axis=1)] = k
         sizes, finite = scales(model), values > -np.inf
         cautious = values - np.abs(lattice.bends(values)).sum(axis=0) / 4
         ruin = cautious.min(where=finite, initial=0) - 100 * window_spread(lattice, values)[1]
@@ -49,14 +57,13 @@ class Lookahead:
         # Every step of a hold is a place to stop, so that no peak of the value is stepped over.
         strides = np.repeat(schedule.strides, schedule.steps)
         schedule = schedule._replace(strides=np.resize(strides, 48), steps=1 * (np.arange(48) < len(strides)))
-        # Tables of a rounded length let solutions of like size share compiled code.
-        length = 4 ** ((lattice.size.bit_length() + 1) // 2)
-        table, cautious = jax.tree.map(lambda array: np.resize(array, length), (table, cautious.clip(ruin)))
-        return jax.device_put(cls(model, lattice, table, cautious, np.float64(ruin), first_step, schedule))
+        pairs, cautious = rounded_up(pairs), rounded_up(cautious.clip(ruin))
+        return jax.device_put(cls(model, lattice, pairs, cautious, np.float64(ruin), first_step, schedule))
 
-    def __call__(self, y: Array) -> Array:
+    def __call__(self, state: State) -> Array:
+        y = state.y
         lanes, node = y.shape[1], self.lattice.nearest(y)
-        best, rival = self.table.best[node], self.table.rival[node]
+        best, rival = self.pairs[:, node]
 
         def decide_some(state: tuple[Array, Array]) -> tuple[Array, Array]:
             waiting, chosen = state

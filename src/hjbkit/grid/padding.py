@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
 from hjbkit.errors import ProblemError
 from hjbkit.grid.lattice import BEND, Lattice
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import first_fault, require_defined
-from hjbkit.problem.space import Space
+from hjbkit.problem.space import Space, State
 
-SURVEY = {1: 2.0, 2: 1.0, 3: 0.75, 4: 0.5}
+SURVEY = (2.0, 1.0, 0.75, 0.5)
 """The first padding by dimension. It reaches 370, 6.8, 2.5 and 0.9 window widths."""
-WIDEST = 4.0
-"""This reaches a million window widths."""
+WIDEST = (10.0, 5.0, 4.0, 4.0)
+"""This reaches 1e16, 6e7, 1e6 and 1e6 window widths."""
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,25 @@ class Padding:
     space: Space
     share: np.ndarray  # (2, d, 1): cells past each face, per cell of the window
     limit: np.ndarray
+    least: int  # cells past each open face
     faults: dict[tuple[int, int], str]  # why the limit of a face was lowered
 
     @classmethod
-    def survey(cls, space: Space) -> "Padding":
+    def survey(cls, space: Space, least: int) -> "Padding":
         # Past a log axis, reach is limited to factors of 1e5 at first and 1e30 at most.
         reach = np.where(space.logs, np.array([[12.0], [70.0]]), np.inf)[..., None]
         first, limit = BEND * np.arcsinh(reach / (BEND * space.width))[:, None]
-        is_open = space.faces("open")
+        space, is_open = jax.device_get(space), space.faces("open")
         return cls(
-            space, np.minimum(first, SURVEY[space.dim]) * is_open, np.minimum(limit, WIDEST) * is_open, {}
+            space,
+            np.minimum(first, SURVEY[space.dim - 1]) * is_open,
+            np.minimum(limit, WIDEST[space.dim - 1]) * is_open,
+            least,
+            {},
         )
 
     def lattice(self, cells: np.ndarray) -> Lattice:
-        counts = np.minimum(np.ceil(self.share * cells - 1e-9), np.floor(self.limit * cells))
+        counts = np.minimum(np.ceil(self.share * cells - 1e-9).clip(self.least), np.floor(self.limit * cells))
         return Lattice(self.space, cells, counts.astype(int))
 
     def grown(self, faces: np.ndarray) -> "Padding":
@@ -44,24 +50,27 @@ class Padding:
 
     def trimmed(self, lattice: Lattice, visits: np.ndarray, negligible: float) -> "Padding":
         """Without the outer layers whose visits are negligible."""
-        visits, needed = visits.reshape(lattice.shape), np.zeros_like(self.share)
+        visits, needed = lattice.layers(visits).sum(axis=0), np.zeros_like(self.share)
         for axis in range(visits.ndim):
             layers = np.moveaxis(visits, axis, 0).reshape(lattice.shape[axis], -1).sum(axis=1)
             for side, inwards in enumerate((layers, layers[::-1])):
                 needed[side, axis] = np.sum(inwards[: lattice.padding[side, axis, 0]].cumsum() > negligible)
-        return replace(self, share=np.where(needed < lattice.padding, needed / lattice.cells, self.share))
+        # Paths swing further out than the nodes at which their holds end.
+        return replace(self, share=np.minimum(1.15 * needed / lattice.cells, self.share))
 
-    def short_of(self, model: Model, lattice: Lattice, y: np.ndarray) -> "Padding":
-        """Pulled in until it excludes the states `y`, at which the model is undefined."""
-        offset = (lattice.position(y) - lattice.padding[0]) / lattice.cells
+    def short_of(self, model: Model, lattice: Lattice, states: State) -> "Padding":
+        """Pulled in until it excludes the states, at which the model is undefined."""
+        offset = (lattice.position(states.y) - lattice.padding[0]) / lattice.cells
         depths = np.where(self.space.faces("open"), np.stack([-offset, offset - 1]), 0).clip(min=0)
-        require_defined(model, y[:, depths.max(axis=(0, 1)) <= 1e-12][:, :4096])
+        require_defined(model, states.take(np.flatnonzero(depths.max(axis=(0, 1)) <= 1e-12)[:4096]))
         limit, faults = self.limit.copy(), dict(self.faults)
-        while (left := np.flatnonzero((depths <= limit).all(axis=(0, 1)) & depths.any(axis=(0, 1)))).size:
+        while (
+            left := np.flatnonzero((depths <= limit + 1e-9).all(axis=(0, 1)) & depths.any(axis=(0, 1)))
+        ).size:
             nearest = left[depths[..., left].sum(axis=(0, 1)).argmin()]
             side, axis = map(int, np.unravel_index(depths[..., nearest].argmax(), limit.shape[:2]))
-            limit[side, axis] = depths[side, axis, nearest] * (1 - 1e-6)
-            faults[side, axis] = first_fault(model, y[:, [nearest]]) or "the model is undefined"
+            limit[side, axis] = max(depths[side, axis, nearest] - 1e-8, 0)
+            faults[side, axis] = first_fault(model, states.take([nearest])) or "the model is undefined"
         return replace(self, limit=limit, faults=faults)
 
     def exhausted(self) -> np.ndarray:
@@ -90,4 +99,4 @@ def start_weights(lattice: Lattice) -> np.ndarray:
         along[part] = 1
         along[[part.start, part.stop - 1]] += cells / 6
         weights = np.multiply.outer(weights, along / along.sum())
-    return weights.reshape(-1)
+    return np.tile(weights.reshape(-1), lattice.space.regimes) / lattice.space.regimes

@@ -23,14 +23,19 @@ def commitment(cells: int) -> float:
 
 
 class PolicyTable(NamedTuple):
-    best: np.ndarray  # per node, the number of a choice
-    rival: np.ndarray  # the choice to weigh against it by looking ahead; `best` where that is needless
+    controls: np.ndarray  # (m, nodes)
+    rivals: np.ndarray | None  # what to weigh each against by looking ahead; itself where that is needless
+    stops: np.ndarray | None
+    interpolated: bool
 
 
-def tabulate(held: HeldChain, plan: Plan) -> PolicyTable:
+def tabulate_choices(
+    held: HeldChain, plan: Plan, choices: np.ndarray, stopping: np.ndarray | None
+) -> PolicyTable:
     chain, lattice, holds = held.chain, held.chain.lattice, len(held.lengths)
-    if chain.reward.shape[1] == holds:
-        return PolicyTable(*np.zeros((2, chain.size), np.int32))
+    stops = None if stopping is None else stopping & (plan.choices == QUIT)
+    if choices.shape[1] == 1:
+        return PolicyTable(np.repeat(choices, chain.size, axis=1), None, stops, False)
     scale = window_spread(lattice, plan.values)[1]
     by_hold = _regrets(chain, plan.values, scale)
     regret = preference = _by_control(by_hold, holds)
@@ -43,7 +48,7 @@ def tabulate(held: HeldChain, plan: Plan) -> PolicyTable:
     radius = math.ceil(2 * commitment(cells) * cells)
     worst = np.array([lattice.largest_near(row, radius) for row in regret])
     # Far more regret nearby than a wrong control usually brings means a cliff or a ridge.
-    usual = max(1 / cells, np.median(regret.max(axis=0).reshape(lattice.shape)[lattice.window]))
+    usual = max(1 / cells, np.median(lattice.in_window(regret.max(axis=0))))
     nodes = np.arange(chain.size)
     delicate = lattice.largest_near(worst[best, nodes] > min(4 * usual, 5), radius)
     sharp = np.abs(lattice.bends(plan.values)).sum(axis=0) > 4 * usual * scale
@@ -51,7 +56,7 @@ def tabulate(held: HeldChain, plan: Plan) -> PolicyTable:
     delicate |= lattice.largest_near(plan.values == -np.inf, radius)
     worst[best, nodes] = np.inf
     rival = np.where(delicate, (worst + 1e-3 * regret).argmin(axis=0), best)
-    return PolicyTable(best.astype(np.int32), rival.astype(np.int32))
+    return PolicyTable(choices[:, best], choices[:, rival] if delicate.any() else None, stops, False)
 
 
 def _regrets(chain: Chain, values: np.ndarray, scale: float) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""Where an undiscounted chain may stay for ever at no payoff, and so may quit with nothing."""
+"""Where the process may stay for ever at no payoff, and so may quit with nothing."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -9,61 +10,98 @@ import numpy as np
 from hjbkit.arrays import map_lanes
 from hjbkit.grid.chain import Chain
 from hjbkit.grid.fixed_point import survivors
+from hjbkit.grid.generator import Coefficients
+from hjbkit.grid.lattice import Lattice
 from hjbkit.problem.model import Model
-from hjbkit.process.rest import rates_by_choice, seek_rest
+from hjbkit.problem.space import State
+from hjbkit.process.rest import rates, rates_by_choice, seek_rest
 
-_rates = jax.jit(rates_by_choice)
+_by_choice = jax.jit(rates_by_choice)
+_under = jax.jit(lambda model, state, u: rates(model.at(state), state.y, u)[:, None])
 
 
 def allow_resting(model: Model, chain: Chain, free: np.ndarray) -> None:
     """Let the chain quit where it can idle. `free` marks the nodes outside the target and the obstacle."""
     lattice = chain.lattice
-    y = lattice.nodes()
-    cell = np.broadcast_to(lattice.cell(y), y.shape)
-    rates = np.nan_to_num(map_lanes(functools.partial(_rates, model), y, cell, lanes=2048))
-    in_window = np.abs(rates).reshape(*rates.shape[:2], *lattice.shape)[(..., *lattice.window)]
-    typical = np.array([np.median(row[row > 0]) if row.any() else 1.0 for row in in_window])
-
+    found = _rates(model, lattice, lattice.states())
+    typical = _typical(lattice, found)
     resting = np.zeros(chain.size, bool)
-    costless = (np.abs(rates[-1]) <= 1e-13 * typical[-1]).any(axis=0)
-    if costless.any():
+    costless = (np.abs(found[-1]) <= 1e-13 * typical[-1]).any(axis=0)
+    if costless.any() and not chain.discounted:
         negligible = 1e-13 * np.median(np.abs(chain.reward[::7, 0]).clip(max=1e300))
         idle = np.where(np.abs(chain.reward) <= negligible, 0, -np.inf)
         resting = survivors(replace(chain, reward=idle, quit=np.full(chain.size, -np.inf)), free & costless)
-
-    # A point of rest between nodes would be circled at a small cost for ever.
-    seeds = np.flatnonzero(_near_zero(rates, lattice.shape) & free & ~resting)
-    if seeds.size:
-        seek = functools.partial(seek_rest, model, typical)
-        y, at_rest = map_lanes(seek, y[:, seeds], cell[:, seeds], lanes=64)
-        y = lattice.space.confine(y[:, at_rest])
-        resting[lattice.nearest(y)] = True
-        _stop_circling(chain, np.unique(lattice.nearest(y)), rates[-1])
+    points = _seek(model, lattice, found, free & ~resting)
+    if points.y.size:
+        nodes = lattice.nearest(points.y)
+        resting[nodes] = True
+        idle_controls = _rates(model, lattice, points)[-1] <= 1e-9 * typical[-1]
+        _stop_circling(chain, nodes, found[-1], idle_controls[: model.choices.shape[1]].T)
     np.maximum(chain.quit, 0, out=chain.quit, where=resting & free)
 
 
-def _near_zero(rates: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Nodes at which each rate is no further from zero than it varies to the next nodes."""
-    near = np.ones(shape, bool)
-    for rate in rates[::-1].clip(-1e150, 1e150):
-        distance = np.maximum(rate.min(axis=0), -rate.max(axis=0)).clip(min=0).reshape(shape)
-        near &= distance <= sum(
-            np.abs(np.roll(distance, s, k) - distance) for k in range(len(shape)) for s in (-1, 1)
+def rest_points(
+    model: Model, lattice: Lattice, free: np.ndarray, stillest: Callable[[], Coefficients]
+) -> np.ndarray:
+    """The nodes nearest to a state of rest. One between nodes would be circled at a small cost for ever."""
+    states = lattice.states()
+    if model.continuous:
+        found = np.nan_to_num(
+            map_lanes(functools.partial(_under, model), states, stillest().control, lanes=2048)
         )
-        if not near.any():
-            break
-    return near.reshape(-1)
+    else:
+        found = _rates(model, lattice, states)
+    points, resting = _seek(model, lattice, found, free), np.zeros(len(free), bool)
+    resting[lattice.nearest(points.y, points.regime)] = True
+    return resting & free
 
 
-def _stop_circling(chain: Chain, nodes: np.ndarray, running: np.ndarray) -> None:
-    """Forbid the moves of a point of rest that only hop to the next nodes, if those seem to pay.
+def _cells(lattice: Lattice, state: State) -> np.ndarray:
+    return np.broadcast_to(lattice.cell(state.y), state.y.shape)
+
+
+def _rates(model: Model, lattice: Lattice, state: State) -> np.ndarray:
+    return np.nan_to_num(
+        map_lanes(functools.partial(_by_choice, model), state, _cells(lattice, state), lanes=2048)
+    )
+
+
+def _typical(lattice: Lattice, found: np.ndarray) -> np.ndarray:
+    sizes = [lattice.in_window(np.abs(rate)) for rate in found]
+    return np.array([np.median(size[size > 1e-9 * size.max()]) if size.any() else 1.0 for size in sizes])
+
+
+def _seek(model: Model, lattice: Lattice, found: np.ndarray, seeds: np.ndarray) -> State:
+    """The states of rest near nodes at which each rate is no further from zero than it varies."""
+    typical = _typical(lattice, found)
+    if model.continuous:  # the stillest control may leave no drift at all to compare with
+        typical[:-1] = np.maximum(
+            typical[:-1], _typical(lattice, _rates(model, lattice, lattice.states()))[:-1]
+        )
+    for rate, size in zip(found[::-1].clip(-1e150, 1e150), typical[::-1], strict=True):
+        gap = np.maximum(rate.min(axis=0), -rate.max(axis=0)).clip(min=0)
+        around = [side for axis in range(len(lattice.shape)) for side in lattice.neighbours(gap, axis)]
+        seeds = seeds & (gap <= np.nansum(np.abs(around - gap), axis=0) + 1e-7 * size)
+    seeds &= lattice.largest_near(np.abs(found[-1]).max(axis=0)) > 0  # else there is no cost to circle at
+    state = lattice.states().take(seeds)
+    if not seeds.any():
+        return state
+    y, at_rest = map_lanes(
+        functools.partial(seek_rest, model, typical), state, _cells(lattice, state), lanes=64
+    )
+    return state._replace(y=lattice.space.confine(y)).take(at_rest)
+
+
+def _stop_circling(chain: Chain, nodes: np.ndarray, running: np.ndarray, idle_controls: np.ndarray) -> None:
+    """At a point of rest, forbid hops to the next nodes that seem to pay, under controls that earn nothing there.
 
     Such a loop gains a little on every turn, though the true path has come to a halt.
     """
-    successor = np.where(chain.weight[nodes] > 0, chain.successor[nodes], nodes[:, None, None])
     lattice = chain.lattice
-    hops = lattice.unravel(successor.reshape(-1)) - lattice.unravel(np.repeat(nodes, successor[0:1].size))
-    local = (np.abs(hops).max(axis=0, initial=0) <= 1).reshape(successor.shape).all(axis=2)
+    successor = np.where(chain.weight[nodes] > 0, chain.successor[nodes], nodes[:, None, None])
+    hops = lattice.unravel(successor.reshape(-1)) - lattice.unravel(np.repeat(nodes, successor[0].size))
+    local = (np.abs(hops).max(axis=0) <= 1).reshape(successor.shape).all(axis=2)
     paying = (running.max(axis=0)[successor] > 0).any(axis=2) & (chain.weight[nodes].sum(axis=2) > 0)
-    chain.reward[nodes] = np.where(local & paying, -np.inf, chain.reward[nodes])
-    chain.reward[nodes] = np.where(chain.reward[nodes] == np.inf, -np.inf, chain.reward[nodes])
+    idle = np.repeat(idle_controls, successor.shape[1] // idle_controls.shape[1], axis=1)
+    forbidden = idle & ((local & paying) | (chain.reward[nodes] == np.inf))
+    chain.reward[nodes] = np.where(forbidden, -np.inf, chain.reward[nodes])

@@ -9,13 +9,15 @@ import numpy as np
 
 from hjbkit.arrays import MANY_LANES, Array, hot_loop, on_all_cores
 from hjbkit.grid.chain import Chain
-from hjbkit.grid.kernels import fill_from_feet
+from hjbkit.grid import kernels
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import Undefined
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import faulty_states
+from hjbkit.problem.space import State
 from hjbkit.process import step
 from hjbkit.process.holds import Schedule, hold, worth
+from hjbkit.process.scales import Scales
 
 
 class Lanes(NamedTuple):
@@ -39,7 +41,7 @@ class HeldChain:
     lanes: Lanes  # each field is (nodes, controls)
     lengths: np.ndarray  # of the holds, in cells
 
-    def last_feet(self, choices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def destinations(self, choices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The face of the edge that each node's choice meets, else -1, and where its control ends up."""
         control, held = np.divmod(choices.clip(0), len(self.lengths))
         nodes = np.arange(len(choices))
@@ -52,12 +54,15 @@ class HeldChain:
         self.chain.reward[:] -= toll[:, None]
         self.chain.quit[:] -= toll
 
-    def end_at_edge(self, payoffs: np.ndarray) -> None:
-        """From now on, meeting the edge ends the process and pays what `payoffs` has for that node."""
+    def end_at_edge(self, faces: np.ndarray, payoffs: np.ndarray) -> None:
+        """From now on, meeting one of these faces of the edge ends the process and pays what `payoffs` has for that node."""
         chain, lanes = self.chain, self.lanes
-        meets = np.arange(len(self.lengths), dtype=np.int8) >= lanes.edge_from[..., None]
+        closed = np.append(faces, False)[lanes.edge_face]
+        meets = closed[..., None] & (
+            np.arange(len(self.lengths), dtype=np.int8) >= lanes.edge_from[..., None]
+        )
         chain.reward[meets.reshape(chain.reward.shape)] = -np.inf
-        meets = (lanes.edge_face >= 0) & (lanes.edge_discount > 0)
+        meets = closed & (lanes.edge_discount > 0)
         leaving = lanes.edge_reward + lanes.edge_discount * np.where(meets, payoffs[lanes.last_foot], 0)
         np.maximum(chain.quit, np.where(meets, leaving, -np.inf).max(axis=1), out=chain.quit)
 
@@ -68,12 +73,13 @@ def kept_holds(model: Model, schedule: Schedule) -> slice:
     return slice(max(count - 2, 0) if model.choices.shape[1] == 1 else 0, count)
 
 
-def build(model: Model, lattice: Lattice, schedule: Schedule) -> HeldChain:
+def build(model: Model, lattice: Lattice, schedule: Schedule, scales: Scales) -> HeldChain:
     kept = kept_holds(model, schedule)
     lengths = np.cumsum(schedule.strides * schedule.steps)[kept]
     controls, total = model.choices.shape[1], lattice.size * model.choices.shape[1]
+    longest_way = max(4, lattice.cells.max() / lengths[-1]) * scales.longest_crossing / scales.crossing_time
     chain = Chain.empty(
-        lattice, controls * len(lengths), lattice.space.dim + 1, bool(model.discount_rate > 0)
+        lattice, controls * len(lengths), lattice.space.dim + 1, bool(model.discount_rate > 0), longest_way
     )
     arrays = [a.reshape(total, -1, *a.shape[2:]) for a in (chain.reward, chain.successor, chain.weight)]
     arguments = jax.device_put((model.within(lattice.walls), lattice, schedule))
@@ -82,15 +88,29 @@ def build(model: Model, lattice: Lattice, schedule: Schedule) -> HeldChain:
     def fill(first: int) -> tuple[Lanes, np.ndarray]:
         rows, lanes, suspect, feet = jax.tree.map(np.asarray, _trace(*arguments, first))
         part = slice(first, first + MANY_LANES)
-        fill_from_feet(*(a[part] for a in arrays), first, *layout, *(row[kept] for row in rows))
+        kernels.fill_from_feet(*(a[part] for a in arrays), first, *layout, *(row[kept] for row in rows))
         return Lanes(*(field[: total - first] for field in lanes)), feet[:, suspect]
 
     parts, suspects = zip(*on_all_cores(fill, range(0, total, MANY_LANES)), strict=True)
-    if (undefined := faulty_states(model, np.hstack(suspects))).size:
+    if (undefined := faulty_states(model, State.of(np.hstack(suspects)))).y.size:
         raise Undefined(undefined)
     lanes = Lanes(*(np.concatenate(field).reshape(-1, controls) for field in zip(*parts, strict=True)))
+    if any(map(np.size, suspects)):
+        np.fmax(chain.reward, -np.inf, out=chain.reward)
     chain.quit[:] = lanes.payoff[:, 0]
     return HeldChain(chain, lanes._replace(edge_from=lanes.edge_from - kept.start), lengths)
+
+
+def bypass_dead_nodes(chain: Chain, alive: np.ndarray) -> np.ndarray:
+    """With nothing to choose, a foot counts as feasible unless nearly all of its weight is on -inf.
+
+    Else interpolation would leak every orbit that never ends into a constraint. Gives the feasible nodes.
+    """
+    if alive.all() and chain.reward.min() > -np.inf:
+        return alive
+    alive = np.append(alive, True)
+    kernels.bypass(chain.reward, chain.successor, chain.weight, chain.quit, alive)
+    return alive[:-1]
 
 
 @hot_loop
@@ -104,7 +124,7 @@ def _trace(
     region = step.event_at(model, y)
     holds = hold(model, y, u, lattice.cell, schedule, going=region == 0)
     reward, discount = worth(model, holds, y, lattice.cell(y))
-    payoff = jnp.where(region == step.Event.TARGET.value, model.exit(y), -jnp.inf)
+    payoff = jnp.where(region == step.Event.TARGET.value, model.payoff("exit", y), -jnp.inf)
     stuck = (holds.duration[-1] == 0) & (holds.event[-1] == 0) & (region == 0)
     suspect = stuck | ~(jnp.maximum(reward[-1], payoff) < jnp.inf) | jnp.isnan(step.margin(model, y))
     lanes = Lanes(

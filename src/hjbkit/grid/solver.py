@@ -8,23 +8,22 @@ import numpy as np
 import psutil
 
 from hjbkit.errors import AccuracyError, ProblemError
-from hjbkit.grid.deterministic import SemiLagrangian
 from hjbkit.grid.estimate import node_errors
-from hjbkit.grid.padding import Padding
-from hjbkit.grid.refinement import DEFAULT_TOLERANCE, Refinement
+from hjbkit.grid.refinement import Refinement
+from hjbkit.grid.schemes import scheme_for
 from hjbkit.grid.tables import Tables
+from hjbkit.problem.arguments import KnownKeywords, as_count, as_positive
 from hjbkit.problem.model import Model
-from hjbkit.problem.numbers import as_count, as_positive
 from hjbkit.problem.problem import Problem
-from hjbkit.process.scales import scales
 from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
 
 MOST_STATES = 4
+DEFAULT_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class Grid:
+class Grid(KnownKeywords):
     """A monotone scheme on a grid of one to four dimensions, refined coarse to fine.
 
     - `tol`: refine until `report.error` is this small, or raise `AccuracyError`.
@@ -49,11 +48,10 @@ class Grid:
     def run(self, problem: Problem, model: Model) -> Solution:
         """Solve `model`, which is the problem's own or its closed loop under a policy."""
         start, space = time.perf_counter(), problem.space
-        if space.dim > MOST_STATES:
-            raise ProblemError(f"Grid takes up to {MOST_STATES} states, and this problem has {space.dim}.")
+        require_few_states(problem)
         memory = self.memory * 1e9 if self.memory else psutil.virtual_memory().total / 2
-        scheme = SemiLagrangian(model, scales(model))
-        refinement = Refinement(scheme, self.tol or DEFAULT_TOLERANCE, memory, Padding.survey(space))
+        scheme = scheme_for(model)
+        refinement = Refinement(scheme, self.tol or DEFAULT_TOLERANCE, memory)
         if self.points is None:
             refinement.until_accurate(insist=self.tol is not None)
         else:
@@ -61,19 +59,17 @@ class Grid:
         _require_an_answer(model, refinement)
 
         level, found = refinement.levels[-1], refinement.found
-        assert level.make_policy is not None
-        tables = Tables.of(
-            model, level.lattice, level.values, node_errors(refinement.levels, found), level.make_policy()
-        )
+        tables = Tables.of(scheme.model, level, node_errors(refinement.levels, found))
         report = Report(
             method=f"grid, {scheme.name}",
-            size=level.lattice.size,
+            size=level.lattice.size * space.regimes,
             points=tuple(int(part.stop - part.start) for part in level.lattice.window),
             seconds=time.perf_counter() - start,
             error=found.error,
             order=found.order,
             truncation=found.truncation,
-            infinite_share=float(np.mean(tables.value(space.sample(4096)) == -np.inf)),
+            infinite_share=float(np.mean(tables.value(space.in_all_regimes(space.sample(1024))) == -np.inf)),
+            undecided_share=found.undecided,
         )
         solution = Solution(problem, tables, report, evaluated=model.has("policy"))
         if self.tol is not None and not found.error <= self.tol:
@@ -82,6 +78,13 @@ class Grid:
                 f"of {found.order:.2g} tol={self.tol:g} is out of reach of "
                 f"{'these `points`' if self.points else f'{memory / 1e9:.1f} GB'}. Ask for a larger `tol`, or "
                 "use this error's `.solution`.",
+                solution,
+            )
+        if found.truncation > 0.05:
+            raise AccuracyError(
+                f"Paths go so far past the open faces that the values are in doubt by {found.truncation:.0%} of "
+                "their range. Use scale='log' for a state that grows, close the faces with `ends`, or raise "
+                "`discount_rate`. This error's `.solution` holds what was found.",
                 solution,
             )
         return solution
@@ -96,26 +99,35 @@ class Grid:
         return points[:, None] - ~space.faces("periodic")[0]
 
 
+def require_few_states(problem: Problem) -> None:
+    if len(problem.states) > MOST_STATES:
+        raise ProblemError(
+            f"Grid takes up to {MOST_STATES} states, and this problem has {len(problem.states)}."
+        )
+
+
 def _require_an_answer(model: Model, refinement: Refinement) -> None:
     level, found = refinement.levels[-1], refinement.found
     if level.edge and found.truncation > max(refinement.tolerance, found.discretisation):
         refinement.padding.require_room(level.edge.faces)
-    if model.has("target") and not any(level.saw_target for level in refinement.levels):
+    if refinement.misses_target:
         raise ProblemError(
             "No path on the grid reaches the target. Check that `target(x) <= 0` holds on a region that is "
             "wider than a cell and not far from the window."
         )
-    if model.has("policy") or np.any(
-        level.values.reshape(level.lattice.shape)[level.lattice.window] > -np.inf
-    ):
-        return
+    # A lone point of rest does not make a problem feasible.
     constrained = model.has("obstacle") or model.space.faces("constrain").any()
+    if (model.has("policy") and constrained) or np.sum(
+        level.lattice.in_window(level.at_start.values) > -np.inf
+    ) > 1:
+        return
     causes = ["breaks a constraint (an obstacle or a 'constrain' face)"] * bool(constrained)
     causes.append(
         "runs up an endless cost" if model.discount_rate else "runs up a cost for ever, undiscounted"
     )
     raise ProblemError(
         f"The problem has no finite value: from every state, every path {' or '.join(causes)}. "
-        + "Relax the constraint, or add controls that can keep it. " * bool(constrained)
+        + "Relax the constraint, or add controls that can keep it; noise across it never can. "
+        * bool(constrained)
         + "Against endless cost, raise `discount_rate`, or add a target or an 'exit' face that can be reached."
     )

@@ -1,7 +1,8 @@
-"""A grid solution: tables over the nodes of a lattice."""
+"""A grid solution: tables over the nodes of a lattice, in each regime and at each time."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,14 +10,17 @@ import numpy as np
 
 from hjbkit.arrays import Array, is_traced, namespace
 from hjbkit.grid.lattice import Lattice
+from hjbkit.grid.laws import Lookup, Shielded, rounded_up
+from hjbkit.grid.level import Level, Surface, time_slices
 from hjbkit.grid.lookahead import Lookahead
 from hjbkit.grid.policy_table import PolicyTable
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import levels_of, probe
-from hjbkit.problem.space import Space
+from hjbkit.problem.probing import probe, tabulate
+from hjbkit.problem.space import Space, State
+from hjbkit.process.scales import scales
 from hjbkit.solution.representation import Variables, apply_law
 
-REGIONS = ("target", "obstacle")
+REGIONS = ["target", "obstacle"]
 
 
 @dataclass(frozen=True)
@@ -24,89 +28,112 @@ class Tables:
     kind = "grid"
 
     model: Model | None
-    lattice: Lattice
-    values: np.ndarray
+    surface: Surface
+    times: np.ndarray
     errors: np.ndarray
     regions: dict[str, np.ndarray]  # the target and obstacle functions, which place their edges between nodes
-    controls: np.ndarray  # (m, count): what `table` numbers
     table: PolicyTable
 
     @classmethod
-    def of(
-        cls, model: Model, lattice: Lattice, values: np.ndarray, errors: np.ndarray, table: PolicyTable
-    ) -> "Tables":
-        regions = {name: levels_of(model, name, lattice.nodes()) for name in REGIONS if model.has(name)}
-        controls = np.asarray(model.choices)
-        if model.has("policy"):
-            controls = probe(model, lattice.nodes())["policy"][:, 0]
-            table = PolicyTable(*[np.arange(lattice.size, dtype=np.int32)] * 2)
-        return cls(model, lattice, values, errors, regions, controls, table)
+    def of(cls, model: Model, level: Level, errors: np.ndarray) -> "Tables":
+        assert level.make_policy is not None
+        lattice, table, regions = level.lattice, level.make_policy(), {}
+        if any(map(model.has, REGIONS)):
+            slices = [tabulate(model, REGIONS, lattice.states(t)) for t in level.times]
+            regions = {
+                name: np.concatenate([s[name] for s in slices]).clip(-1e300, 1e300) for name in slices[0]
+            }
+        if model.has("policy") and not level.high_order:
+            table = table._replace(controls=np.nan_to_num(probe(model, lattice.states())["u"][:, 0]))
+        return cls(
+            model, Surface(lattice, level.values, level.high_order), level.times, errors, regions, table
+        )
 
-    def value(self, y: Array) -> Array:
-        lattice, xp = self.lattice, namespace(y)
-        value = (lattice.interpolate if self._all_finite else lattice.interpolate_finite)(self.values, y)
-        if "target" in self.regions:  # the value may jump at its edge
-            inside = lattice.interpolate(self.regions["target"], y) <= 0
-            if is_traced(y) or inside.any():
-                value = xp.where(inside, lattice.interpolate_finite(self._in_target, y), value)
+    @property
+    def lattice(self) -> Lattice:
+        return self.surface.lattice
+
+    def value(self, state: State) -> Array:
+        value, xp = self._in_time(self.surface, state), namespace(*state)
+        if "target" in self.regions and len(self.times) == 1:  # the value may jump at its edge
+            inside = self._plain(self.regions["target"], state) <= 0
+            if xp is not np or inside.any():
+                value = xp.where(inside, self._among_finite(self._in_target, state), value)
         if "obstacle" in self.regions:
-            value = xp.where(lattice.interpolate(self.regions["obstacle"], y) <= 0, -np.inf, value)
+            value = xp.where(self._plain(self.regions["obstacle"], state) <= 0, -np.inf, value)
         return value
 
-    def gradient(self, y: Array) -> Array:
-        slopes = [self.lattice.interpolate_finite(table, y) for table in self._slopes]
-        xp = namespace(y)
-        return xp.where(xp.stack(slopes) > -np.inf, xp.stack(slopes), 0)
+    def gradient(self, state: State) -> Array:
+        return self._derivative(self._slopes, state)
 
-    def error(self, y: Array) -> Array:
+    def curvature(self, state: State) -> Array:
+        return self._derivative(self._curvatures, state).reshape(len(state.y), *state.y.shape)
+
+    def rate(self, state: State) -> Array:
+        return self._derivative(self._rates, state) if len(self.times) > 1 else 0 * state.y[0]
+
+    def error(self, state: State) -> Array:
         """Infinite in a cell that the border of the finite values runs through."""
-        known = namespace(y).abs(self.lattice.interpolate(self._alive, y)) > 1 - 1e-9
-        error = -self.lattice.interpolate_finite(-self.errors, y)
-        nothing = self.lattice.interpolate_finite(self.values, y) == -np.inf
-        return namespace(y).where(nothing, 0, namespace(y).where(known, error, np.inf))
+        xp = namespace(*state)
+        error = -self._among_finite(-self.errors, state)
+        error = xp.where(self._plain(self._certain, state) > 1 - 1e-9, error, np.inf)
+        return xp.where(self._among_finite(self.surface.values, state) == -np.inf, 0, error)
 
-    def control(self, y: Array) -> Array:
-        if is_traced(y) or (self.model is not None and self.model.has("policy")):
-            return apply_law(self.law, y)
-        u, node = self.tabulated_control(y), self.lattice.nearest(y)
-        if self.model is not None and (delicate := self.table.best[node] != self.table.rival[node]).any():
-            u[:, delicate] = apply_law(self.law, y[:, delicate])
+    def control(self, state: State) -> Array:
+        if is_traced(*state) or self._needs_model:
+            return apply_law(self.law, state)
+        u = self.tabulated_control(state)
+        if self.model is not None and self.table.rivals is not None:
+            delicate = (self.table.rivals[:, self.lattice.nearest(state.y)] != u).any(axis=0)
+            if delicate.any():
+                u[:, delicate] = apply_law(self.law, state.take(delicate))
         return u
 
-    def tabulated_control(self, y: Array) -> Array:
-        return _look_up(self.lattice, self.controls, self.table.best, y)
+    def tabulated_control(self, state: State) -> Array:
+        return self._controls(state)
+
+    def stops(self, state: State) -> Array:
+        return self._stops(state)[0] if self._stops else state.y[0] > np.inf
 
     @functools.cached_property
     def law(self) -> Any:
+        model, table = self.model, self.table
         with jax.ensure_compile_time_eval():
-            if self.model is not None and self.model.has("policy"):
-                return jax.tree_util.Partial(Model.feedback, self.model)
-            if self.model is not None and (self.table.best != self.table.rival).any():
-                return Lookahead.of(self.model, self.lattice, self.table, self.values)
-            return jax.device_put(
-                jax.tree_util.Partial(_look_up, self.lattice, self.controls, self.table.best)
-            )
+            if model is not None and model.has("policy"):
+                return jax.tree_util.Partial(_feedback, model)
+            if model is not None and table.rivals is not None:
+                return Lookahead.of(model, self.lattice, table, self.surface.values)
+            lookup = _compilable(self._controls)
+            if model is not None and self._needs_model:
+                return Shielded(lookup, model, jax.device_put(scales(model).crossing_time))
+            return lookup
+
+    @functools.cached_property
+    def stop_law(self) -> Any:
+        return self._stops and _compilable(self._stops)
 
     def nodes(self) -> list[np.ndarray]:
         return [along[part] for along, part in zip(self.lattice.axes(), self.lattice.window, strict=True)]
 
     def variables(self, sign: float) -> Variables:
-        lattice = self.lattice
-        dims = tuple(f"axis{k}" for k in range(lattice.space.dim))
-        on_nodes = {
-            "value": sign * self.values,
-            "error": self.errors,
-            **self.regions,
-            "choice": self.table.best,
-            "rival_choice": self.table.rival,
+        lattice, table = self.lattice, self.table
+        axes = tuple(f"axis{k}" for k in range(lattice.space.dim))
+        shape = len(self.times), lattice.space.regimes, *lattice.shape
+        on_nodes = {"value": sign * self.surface.values, "error": self.errors, **self.regions}
+        on_nodes |= {} if table.stops is None else {"stop": table.stops.astype(np.int8)}
+        stored: Variables = {
+            name: (("time", "regime", *axes), t.reshape(shape)) for name, t in on_nodes.items()
         }
-        stored: Variables = {name: (dims, table.reshape(lattice.shape)) for name, table in on_nodes.items()}
-        for dim, along, log in zip(dims, lattice.axes(), lattice.space.logs, strict=True):
-            stored[dim] = (dim,), np.exp(along) if log else along
+        for name, controls in (("control", table.controls), ("rival_control", table.rivals)):
+            if controls is not None and len(controls):
+                stored[name] = ("component", "time", "regime", *axes), controls.reshape(-1, *shape)
+        for axis, along, log in zip(axes, lattice.axes(), lattice.space.logs, strict=True):
+            stored[axis] = (axis,), np.exp(along) if log else along
+        stored["time"] = ("time",), self.times
         stored["cells"] = ("axis",), lattice.cells[:, 0].astype(np.int32)
         stored["padding"] = ("side", "axis"), lattice.padding[..., 0].astype(np.int32)
-        if len(self.controls):
-            stored["choices"] = ("control", "option"), self.controls
+        stored["high_order"] = (), np.array(self.surface.high_order, np.int8)
+        stored["interpolate_control"] = (), np.array(table.interpolated, np.int8)
         return stored
 
     @classmethod
@@ -116,39 +143,90 @@ class Tables:
         lattice = Lattice(
             space, stored["cells"][:, None].astype(int), stored["padding"][..., None].astype(int)
         )
-        flat = {name: array.reshape(-1) for name, array in stored.items()}
-        table = PolicyTable(flat["choice"], flat["rival_choice"])
-        regions = {name: flat[name] for name in REGIONS if name in flat}
-        controls = stored.get("choices", np.zeros((0, table.best.max() + 1)))
-        return cls(model, lattice, sign * flat["value"], flat["error"], regions, controls, table)
+        values = sign * stored["value"].reshape(-1)
+        flat = {name: array.reshape(-1, len(values)) for name, array in stored.items() if array.ndim > 2}
+        stops = flat["stop"][0] > 0 if "stop" in flat else None
+        controls = flat.get("control", np.zeros((0, len(values))))
+        table = PolicyTable(
+            controls, flat.get("rival_control"), stops, bool(stored["interpolate_control"].item())
+        )
+        regions = {name: flat[name][0] for name in REGIONS if name in flat}
+        surface = Surface(lattice, values, bool(stored["high_order"].item()))
+        return cls(model, surface, stored["time"], flat["error"][0], regions, table)
+
+    def _in_time(self, at_layer: Callable[[Array, Array], Array], state: State) -> Array:
+        if len(self.times) == 1:
+            return at_layer(state.y, state.regime)
+        xp, regimes, (before, share) = (
+            namespace(*state),
+            self.lattice.space.regimes,
+            time_slices(self.times, state.t),
+        )
+        now, then = (at_layer(state.y, (before + k) * regimes + state.regime) for k in (0, 1))
+        finite = (now > -np.inf) & (then > -np.inf)
+        return xp.where(
+            finite, (1 - share) * xp.where(finite, now, 0) + share * xp.where(finite, then, 0), -np.inf
+        )
+
+    def _plain(self, table: np.ndarray, state: State) -> Array:
+        return self._in_time(functools.partial(self.lattice.interpolate, table), state)
+
+    def _among_finite(self, table: np.ndarray, state: State) -> Array:
+        return self._in_time(functools.partial(self.lattice.interpolate_finite, table), state)
+
+    def _derivative(self, table: np.ndarray, state: State) -> Array:
+        found = self._among_finite(table, state)
+        return namespace(found).where(found > -np.inf, found, 0)
 
     @functools.cached_property
-    def _all_finite(self) -> bool:
-        return bool(self.values.min() > -np.inf)
+    def _needs_model(self) -> bool:
+        """Whether every control must pass through the model: that of a given policy, or a shielded one."""
+        model = self.model
+        if model is None or model.has("policy"):
+            return model is not None
+        fenced = model.has("obstacle") or model.space.faces("constrain").any()
+        return self.surface.high_order and len(model.choices) > 0 and bool(fenced or model.has_moving_bounds)
+
+    @functools.cached_property
+    def _controls(self) -> Lookup:
+        return Lookup.of(self.lattice, self.times, self.table.controls, self.table.interpolated)
+
+    @functools.cached_property
+    def _stops(self) -> Lookup | None:
+        stops = self.table.stops
+        return None if stops is None else Lookup.of(self.lattice, self.times, stops[None], False)
 
     @functools.cached_property
     def _in_target(self) -> np.ndarray:
-        return np.where(self.regions["target"] <= 0, self.values, -np.inf)
+        return np.where(self.regions["target"] <= 0, self.surface.values, -np.inf)
 
     @functools.cached_property
-    def _alive(self) -> np.ndarray:
+    def _certain(self) -> np.ndarray:
         """One at nodes whose finiteness is beyond doubt: the finite ones, and those in the obstacle."""
-        return 1.0 * ((self.values > -np.inf) | (self.regions.get("obstacle", 1) <= 0))
+        return 1.0 * ((self.surface.values > -np.inf) | (self.regions.get("obstacle", 1) <= 0))
 
     @functools.cached_property
-    def _slopes(self) -> list[np.ndarray]:
-        """Central differences, one-sided next to a face or an infinite value."""
-        lattice, known = self.lattice, np.where(self.values > -np.inf, self.values, np.nan)
-        cells = np.broadcast_to(lattice.cell(lattice.nodes()), (len(lattice.shape), lattice.size))
-        slopes = []
-        for axis, cell in enumerate(cells):
-            before, after = lattice.neighbours(known, axis)
-            one_sided = np.where(np.isnan(before), after - known, known - before)
-            slope = np.where(np.isnan(before + after), one_sided, (after - before) / 2) / cell
-            slopes.append(np.where(np.isnan(slope + known), -np.inf, slope))
-        return slopes
+    def _slopes(self) -> np.ndarray:
+        return self.lattice.slopes(self.surface.values)
+
+    @functools.cached_property
+    def _curvatures(self) -> np.ndarray:
+        return np.vstack([self.lattice.slopes(slope) for slope in self._slopes])
+
+    @functools.cached_property
+    def _rates(self) -> np.ndarray:
+        known = np.where(self.surface.values > -np.inf, self.surface.values, np.nan).reshape(
+            len(self.times), -1
+        )
+        return np.nan_to_num(
+            np.gradient(known, self.times, axis=0, edge_order=min(2, len(known) - 1)), nan=-np.inf
+        ).reshape(-1)
 
 
-def _look_up(lattice: Lattice, controls: Array, best: Array, y: Array) -> Array:
-    xp = namespace(y)
-    return xp.asarray(controls)[:, xp.asarray(best)[lattice.nearest(y)]]
+def _feedback(model: Model, state: State) -> Array:
+    return model.at(state).feedback(state.y)
+
+
+def _compilable(lookup: Lookup) -> Lookup:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(replace(lookup, table=rounded_up(lookup.table)))

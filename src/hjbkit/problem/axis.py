@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from hjbkit.errors import ProblemError, unknown_word
-from hjbkit.problem.numbers import as_finite
+from hjbkit.problem.arguments import KnownKeywords, as_finite
 
 ENDS = ("open", "exit", "reflect", "constrain", "periodic")
 SCALES = ("linear", "log")
 
 
 @dataclass(frozen=True)
-class Axis:
+class Axis(KnownKeywords):
     """A state coordinate, the window `[low, high]` of interest, and what happens at its faces.
 
     `ends` is one of these words, or a (low, high) pair of them:

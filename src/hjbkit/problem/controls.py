@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hjbkit.errors import ProblemError
-from hjbkit.problem.numbers import as_array
+from hjbkit.problem.arguments import as_array, as_count, as_positive
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,46 @@ class Choices:
         values.flags.writeable = False
         object.__setattr__(self, "values", values)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of `u` in model functions."""
-        return self.values.shape[1:]
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """Continuous controls between two bounds: numbers, vectors, or model functions of the state.
+
+    A bound may be infinite.
+    """
+
+    low: Any
+    high: Any
+
+    def __post_init__(self) -> None:
+        for side in ("low", "high"):
+            if callable(bound := getattr(self, side)):
+                continue
+            if isinstance(bound, list | tuple) and any(map(callable, bound)):
+                raise ProblemError(
+                    f"`{side}` of `Box` holds functions. Give one function that returns all bounds."
+                )
+            bound = as_array(f"`{side}` of `Box`", bound)
+            if bound.ndim > 1 or bound.size == 0 or np.isnan(bound).any():
+                raise ProblemError(
+                    f"`{side}` of `Box` must be a number or a vector without NaN, not {bound.tolist()}."
+                )
+            bound.flags.writeable = False
+            object.__setattr__(self, side, bound)
+
+
+@dataclass(frozen=True)
+class Ball:
+    """Continuous controls of `dim` components whose length is at most `radius`."""
+
+    radius: float
+    dim: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "radius", as_positive("`radius` of `Ball`", self.radius))
+        object.__setattr__(self, "dim", as_count("`dim` of `Ball`", self.dim))
+
+    def polar_box(self) -> Box:
+        """The bounds of tan(angle / 4), with room to pass the seam, and of the signed radius."""
+        high = np.append(np.full(self.dim - 1, 1.2), self.radius)
+        return Box(-high, high)

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,24 +12,45 @@ import numpy as np
 
 from hjbkit.arrays import Array
 from hjbkit.errors import ProblemError
-from hjbkit.problem.numbers import as_array
+from hjbkit.problem.arguments import as_array
 from hjbkit.problem.program import Frozen, freeze
 from hjbkit.problem.space import Space, static
+
+Shape = tuple[int, ...]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ModelFunction:
     frozen: Frozen
-    shape: tuple[int, ...] = static()
+    shape: Shape = static()
     uses: frozenset[str] = static()
+    varies: bool = static()  # false for a constant that was given as a number
 
-    def __call__(self, x: Array, u: Array) -> Array:
-        """From x (d, lanes) and u (m, lanes) to (*shape, lanes)."""
+    def __call__(self, x: Array, u: Array, t: Array, regime: Array) -> Array:
+        """From x (d, lanes) and u (m, lanes), or a quantile (1, lanes), to (*shape, lanes)."""
         if not math.prod(self.shape):
             return jnp.zeros((*self.shape, x.shape[-1]))
-        entries = jax.vmap(self.frozen, in_axes=-1)(x, u)
-        return jnp.stack(entries).reshape(*self.shape, -1)
+        u = u if self.uses & {"u", "quantile"} else x[:0]
+        t, regime = (jnp.broadcast_to(number, x.shape[-1:]) for number in (t, regime))
+        return jnp.stack(jax.vmap(self.frozen, in_axes=-1)(x, u, t, regime)).reshape(*self.shape, -1)
+
+
+class Wanted(NamedTuple):
+    """What a function must return. `fit` gives the normal shape for a result's shape, or None."""
+
+    words: str
+    fit: Callable[[Shape], Shape | None]
+
+    @classmethod
+    def exactly(cls, shape: Shape) -> "Wanted":
+        def fit(found: Shape) -> Shape | None:
+            return shape if found == shape or math.prod(found) == math.prod(shape) == 1 else None
+
+        return cls(f"shape {shape}" if shape else "one number", fit)
+
+
+NUMBER = Wanted.exactly(())
 
 
 @dataclass(frozen=True)
@@ -37,47 +58,77 @@ class Binder:
     """Turns the functions of one problem into `ModelFunction`s."""
 
     space: Space
-    control_shape: tuple[int, ...] | None
+    control_shape: Shape | None
     params: Any
+    example_control: Any = 0.0
 
-    def bind(
-        self, name: str, function: Any, shape: tuple[int, ...] = (), controlled: bool = False
-    ) -> ModelFunction:
-        offered = ["u"] * controlled + ["t", "regime", "params"]
+    def bind(self, name: str, function: Any, wanted: Wanted = NUMBER, extra: str = "") -> ModelFunction:
+        """`extra` is "u" or "quantile" if the function may name that."""
         if callable(function):
-            uses, numbers = _bound_names(name, function, offered), self.params
+            uses, numbers = self._bound_names(name, function, extra), self.params
         else:
             uses, numbers = ["params"], as_array(f"`{name}`, if it is not a function,", function)
             function = _constant
+        extra_shape = () if extra == "quantile" else self.control_shape
+        shape: list[Shape] = []
 
-        def entries(params: Any, x: Array, u: Array) -> list[Array]:
-            control = None if self.control_shape is None else u.reshape(self.control_shape)
-            given = {"u": control, "t": 0.0, "regime": 0, "params": params}
-            return _entries(name, _call(name, function, x, {key: given[key] for key in uses}), shape)
+        def entries(params: Any, x: Array, u: Array, t: Array, regime: Array) -> list[Array]:
+            given = {
+                extra: u.reshape(extra_shape) if u.size else None,
+                "t": t,
+                "regime": regime,
+                "params": params,
+            }
+            found, numbers = _entries(
+                name, _call(name, function, x, {key: given[key] for key in uses}), wanted
+            )
+            shape.append(found)
+            return numbers
 
+        size = math.prod(extra_shape) if extra in uses and extra_shape is not None else 0
         centre = self.space.to_user(np.mean(self.space.window, axis=0))[:, 0]
-        control = np.zeros(0 if self.control_shape is None else math.prod(self.control_shape))
-        frozen = freeze(entries, numbers if "params" in uses else None, centre, control)
-        _check_indices(name, frozen, centre, control)
-        return ModelFunction(frozen, shape, frozenset(uses))
+        examples = (
+            centre,
+            np.resize(self.example_control if extra == "u" else 0.5, size),
+            np.float64(0),
+            np.int64(self.space.regimes - 1),
+        )
+        frozen = freeze(entries, numbers if "params" in uses else None, *examples)
+        if name not in ("policy", "stop rule"):  # these may call a solution, whose tables clamp by design
+            _check_indices(name, frozen, *examples)
+        return ModelFunction(
+            frozen, shape[0], frozenset(_really_used(frozen, uses, extra)), function is not _constant
+        )
+
+    def _bound_names(self, name: str, function: Callable[..., Any], extra: str) -> list[str]:
+        offered = [*filter(None, [extra]), "t", "regime", "params"]
+        parameters = list(inspect.signature(function).parameters.values())
+        if not parameters or parameters[0].kind in (parameters[0].KEYWORD_ONLY, parameters[0].VAR_KEYWORD):
+            raise ProblemError(f"`{name}` must take the state as its first parameter, as in `lambda x: ...`.")
+        named = [p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        for parameter in named:
+            if parameter.name not in offered and parameter.default is parameter.empty:
+                raise ProblemError(
+                    f"`{name}` has a parameter {parameter.name!r} that nothing supplies. The first parameter "
+                    f"is the whole state; the others bind by name, and are among: {', '.join(offered)}."
+                )
+        return [parameter.name for parameter in named if parameter.name in offered]
+
+
+def _really_used(frozen: Frozen, named: list[str], extra: str) -> list[str]:
+    """The names that the result depends on: `lambda x, u, t: u` does not make a problem depend on time."""
+    jaxpr = frozen.program.jaxpr
+    read = {id(atom) for atom in (*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars))}
+    u, t, _ = jaxpr.invars[-3:]
+    return [
+        name
+        for name in named
+        if not (name == "t" and id(t) not in read) and not (name == extra and not u.aval.size)
+    ]
 
 
 def _constant(x: Array, params: Array) -> Array:
     return params
-
-
-def _bound_names(name: str, function: Callable[..., Any], offered: list[str]) -> list[str]:
-    parameters = list(inspect.signature(function).parameters.values())
-    if not parameters or parameters[0].kind in (parameters[0].KEYWORD_ONLY, parameters[0].VAR_KEYWORD):
-        raise ProblemError(f"`{name}` must take the state as its first parameter, as in `lambda x: ...`.")
-    named = [p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    for parameter in named:
-        if parameter.name not in offered and parameter.default is parameter.empty:
-            raise ProblemError(
-                f"`{name}` has a parameter {parameter.name!r} that nothing supplies. The first parameter is "
-                f"the whole state; the others bind by name, and are among: {', '.join(offered)}."
-            )
-    return [parameter.name for parameter in named if parameter.name in offered]
 
 
 def _call(name: str, function: Callable[..., Any], x: Array, keywords: Mapping[str, Any]) -> Any:
@@ -105,17 +156,22 @@ def _call(name: str, function: Callable[..., Any], x: Array, keywords: Mapping[s
         ) from error
 
 
-def _entries(name: str, result: Any, shape: tuple[int, ...]) -> list[Array]:
-    """The result's numbers one by one: XLA then never builds the small arrays."""
-    wanted = f"shape {shape}" if shape else "one number"
+def _entries(name: str, result: Any, wanted: Wanted) -> tuple[Shape, list[Array]]:
+    """The result's shape, and its numbers one by one: XLA then never builds the small arrays."""
     try:
         listed = isinstance(result, tuple | list)
         parts = [jnp.asarray(part) for part in (result if listed else [result])]
         array = jnp.stack([part.squeeze() for part in parts]) if listed else parts[0]
     except (TypeError, ValueError) as error:
-        raise ProblemError(f"`{name}` must return {wanted}, but it returned {result!r:.200}.") from error
-    if array.shape != shape and not array.size == math.prod(shape) == 1:
-        raise ProblemError(f"`{name}` must return {wanted}, but its result has shape {array.shape}.")
+        raise ProblemError(
+            f"`{name}` must return {wanted.words}, but it returned {result!r:.200}."
+        ) from error
+    is_column = listed and all(part.shape == (1,) for part in parts)
+    shape = (is_column and wanted.fit((len(parts), 1))) or wanted.fit(array.shape)
+    if shape is None:
+        raise ProblemError(f"`{name}` must return {wanted.words}, but its result has shape {array.shape}.")
+    if name == "stop rule" and array.dtype != bool:
+        raise ProblemError("The rule `stop` must return True where to stop, as in `lambda x: x[0] <= 30`.")
     if jnp.iscomplexobj(array):
         raise ProblemError(f"`{name}` returns complex numbers. Return real ones.")
     if name in ("target", "obstacle") and array.dtype == bool:
@@ -123,7 +179,7 @@ def _entries(name: str, result: Any, shape: tuple[int, ...]) -> list[Array]:
             f"`{name}` returns True or False. Return a number that is <= 0 inside the region: "
             "for `a <= b`, return `a - b`."
         )
-    return [part.reshape(-1)[k].astype(float) for part in parts for k in range(part.size)]
+    return shape, [part.reshape(-1)[k].astype(float) for part in parts for k in range(part.size)]
 
 
 def _check_indices(name: str, frozen: Frozen, *examples: Array) -> None:

@@ -4,45 +4,133 @@ It always maximises, works in the coordinates of `Space`, and takes batches: sta
 controls (m, lanes). Its numbers are pytree leaves, so changing them compiles nothing again.
 """
 
+import functools
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hjbkit.arrays import Array
 from hjbkit.problem.functions import ModelFunction
-from hjbkit.problem.space import Space
+from hjbkit.problem.space import Space, State, static
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Model:
     space: Space
-    choices: Array  # (m, count); m = 0 without controls
+    choices: Array  # (m, count); m = 0 without controls. In a box, these are shares of its sides to try.
     discount_rate: Array
+    horizon: Array
     sign: Array
     functions: dict[str, ModelFunction]
+    polar: bool = static()  # the box of `low` and `high` holds angles and a radius
+    t: Array = 0.0  # the time and the regime at which the methods answer, by lane or for all
+    regime: Array = 0
 
     def has(self, name: str) -> bool:
         return name in self.functions
 
+    def uses(self, argument: str) -> bool:
+        return any(argument in function.uses for function in self.functions.values())
+
+    @property
+    def continuous(self) -> bool:
+        return self.has("controls.low")
+
+    @property
+    def has_moving_bounds(self) -> bool:
+        return any(
+            function.varies for name, function in self.functions.items() if name.startswith("controls.")
+        )
+
+    def at(self, state: State) -> "Model":
+        return replace(self, t=state.t, regime=state.regime)
+
+    def later(self, dt: Array) -> "Model":
+        return replace(self, t=jnp.minimum(self.t + dt, self.horizon)) if self.has("final") else self
+
     def call(self, name: str, y: Array, u: Array = None, confined: bool = True) -> Array:
         """The user's function as it was written, at the state that `y` stands for."""
-        u = jnp.zeros((len(self.choices), y.shape[-1])) if u is None else u
-        return self.functions[name](self.space.to_user(self.space.confine(y) if confined else y), u)
+        x = self.space.to_user(self.space.confine(y) if confined else y)
+        return self.functions[name](x, u, self.t, self.regime)
 
     def drift(self, y: Array, u: Array) -> Array:
-        return self.call("drift", y, u) / self.space.stretch(self.space.confine(y))
+        drift = self.call("drift", y, u) / self.space.stretch(self.space.confine(y))
+        if self.has("diffusion") and any(self.space.logs):  # Ito's term
+            return drift - np.array(self.space.logs)[:, None] * sum(self.noise(y, u) ** 2) / 2
+        return drift
+
+    def noise(self, y: Array, u: Array) -> Array:
+        """The move that each Brownian motion causes, (noises, d, lanes)."""
+        if not self.has("diffusion"):
+            return jnp.zeros((1, *y.shape))
+        given = self.call("diffusion", y, u)
+        columns = given.swapaxes(0, 1) if given.ndim == 3 else np.eye(len(y))[..., None] * given
+        return columns / self.space.stretch(self.space.confine(y))
+
+    def switching(self, y: Array, u: Array) -> Array:
+        """The rate of switching to each other regime, (regimes, lanes)."""
+        if not self.has("regimes"):
+            return jnp.zeros((1, y.shape[-1]))
+        own = np.arange(self.space.regimes)[:, None] == self.regime
+        return jnp.where(own, 0, sum(jnp.where(own[:, None], self.call("regimes", y, u), 0)))
 
     def running(self, y: Array, u: Array) -> Array:
         return self.sign * self.call("running", y, u)
 
-    def exit(self, y: Array) -> Array:
-        return self.sign * self.call("exit", y)
+    def payoff(self, name: str, y: Array) -> Array:
+        """The `stop` or `final` payoff, or the mean of `exit`."""
+        if not self.has(name):
+            return jnp.full(y.shape[-1], -jnp.inf)
+        if "quantile" not in self.functions[name].uses:
+            return self.sign * self.call(name, y)
+        levels, weights = _quadrature()
+        return weights @ jax.vmap(lambda level: self.drawn_exit(y, jnp.full(y.shape[-1], level)))(levels)
+
+    def drawn_exit(self, y: Array, quantile: Array) -> Array:
+        return self.sign * self.call("exit", y, quantile[None].clip(1e-16))
 
     def level(self, region: str, y: Array) -> Array:
         """At most zero inside the target or the obstacle."""
         return self.call(region, y) if self.has(region) else jnp.full(y.shape[-1], jnp.inf)
+
+    def bounds(self, y: Array) -> tuple[Array, Array]:
+        """The box in which continuous controls are sought, each side (m, lanes)."""
+        shape = len(self.choices), y.shape[-1]
+        low, high = (jnp.broadcast_to(self.call(f"controls.{side}", y), shape) for side in ("low", "high"))
+        return low, high
+
+    def from_box(self, point: Array) -> Array:
+        """The control that a point of that box stands for."""
+        if not self.polar:
+            return point
+        *tangents, length = point
+        components = []
+        for tangent in tangents:  # of a quarter of each angle, which spares the slow sine and cosine
+            cos, sin = (1 - tangent**2) / (1 + tangent**2), 2 * tangent / (1 + tangent**2)
+            components.append(length * (cos**2 - sin**2))
+            length = length * 2 * sin * cos
+        return jnp.stack([*components, length])
+
+    def to_box(self, u: Array) -> Array:
+        if not self.polar:
+            return u
+        tails = [jnp.sqrt(sum(u[k:] ** 2)) for k in range(len(u) - 1)] + [u[-1]]
+        return jnp.stack([*jnp.tan(jnp.arctan2(jnp.stack(tails[1:]), u[:-1]) / 4), tails[0]])
+
+    def trials(self, y: Array) -> Array:
+        """Controls to try at each state, (count, m, lanes): all choices, or some inside the box."""
+        shares = jnp.broadcast_to(self.choices.T[..., None], (*self.choices.T.shape, y.shape[-1]))
+        if not self.continuous:
+            return jax.vmap(self.control, (None, 0))(y, shares)
+        low, high = self.bounds(y)
+        odds = shares / (1 - shares)
+        open_below = jnp.where(jnp.isfinite(high), high - odds, jnp.log(odds))
+        open_above = jnp.where(jnp.isfinite(high), low + shares * (high - low), low + odds)
+        return jax.vmap(self.from_box)(jnp.where(jnp.isfinite(low), open_above, open_below))
 
     def control(self, y: Array, u: Array) -> Array:
         """The control that is applied: `u`, or what the policy under evaluation says."""
@@ -51,13 +139,29 @@ class Model:
     def feedback(self, y: Array) -> Array:
         return self.call("policy", y).reshape(len(self.choices), y.shape[-1])
 
-    def with_function(self, name: str, function: ModelFunction) -> "Model":
-        return replace(self, functions={**self.functions, name: function})
+    def with_functions(self, functions: dict[str, ModelFunction]) -> "Model":
+        return replace(self, functions=self.functions | functions)
 
-    def following(self, policy: ModelFunction) -> "Model":
-        """The closed loop, in which nothing is left to choose."""
-        return replace(self.with_function("policy", policy), choices=self.choices[:, :1])
+    def with_choices(self, choices: Array) -> "Model":
+        functions = {name: f for name, f in self.functions.items() if not name.startswith("controls.")}
+        return replace(self, choices=choices, functions=functions, polar=False)
+
+    def following(self, rules: dict[str, ModelFunction]) -> "Model":
+        """The closed loop under a "policy" and perhaps a "stop rule", in which nothing is left to choose."""
+        closed = self.with_choices(self.choices[:, :1]).with_functions(rules)
+        if "stop rule" not in rules:
+            closed.functions.pop("stop", None)
+        return closed
 
     def within(self, walls: Array) -> "Model":
         """The model with walls set past its open faces."""
         return replace(self, space=replace(self.space, walls=walls))
+
+
+@functools.cache
+def _quadrature(count: int = 1024) -> tuple[np.ndarray, np.ndarray]:
+    """Levels and weights for the mean of a quantile function: a midpoint rule that is fine in the tails."""
+    normal = NormalDist()
+    scores = np.array([normal.inv_cdf((k + 0.5) / count) for k in range(count)])
+    weights = np.exp(-(scores**2))
+    return np.array([normal.cdf(3**0.5 * score) for score in scores]), weights / weights.sum()

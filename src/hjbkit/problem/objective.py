@@ -6,22 +6,30 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from hjbkit.errors import ProblemError
-from hjbkit.problem.numbers import as_finite
+from hjbkit.problem.arguments import KnownKeywords, as_finite, as_positive
 
 Payoff: TypeAlias = Callable[..., Any] | float | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Objective:
+class Objective(KnownKeywords):
     sign: ClassVar[float]
 
     running: Payoff = None
     exit: Payoff = None
+    stop: Payoff = None
+    final: Payoff = None
+    horizon: float | None = None
     discount_rate: float | None = None
     gamma: float | None = None
 
     def __post_init__(self) -> None:
-        if (self.discount_rate is None) == (self.gamma is None):
+        if self.horizon is not None:
+            object.__setattr__(self, "horizon", as_positive("`horizon`", self.horizon))
+        elif self.final is not None:
+            raise ProblemError("`final` is paid at the horizon, so it needs `horizon`.")
+        given = (self.discount_rate is not None) + (self.gamma is not None)
+        if given == 2 or not (given or self.horizon):
             raise ProblemError(
                 "Give exactly one of `discount_rate` and `gamma` = exp(-discount_rate). "
                 "For an undiscounted problem write discount_rate=0."
@@ -35,14 +43,16 @@ class Objective:
     def rate(self) -> float:
         """The discount rate, however it was given."""
         if self.gamma is None:
-            return as_finite("`discount_rate`", self.discount_rate)
+            return as_finite("`discount_rate`", 0 if self.discount_rate is None else self.discount_rate)
         return abs(math.log(self.gamma))
 
 
 class Maximize(Objective):
     """Earn `running(x, u)` per unit time, and `exit(x)` at an exit face or the target.
 
-    A payoff is a model function or a number; one left out is zero. Give `discount_rate` or `gamma`.
+    With `stop(x)` the process may be ended at will for that payoff, and `final(x)` is paid at the
+    `horizon`. A payoff is a model function or a number; one left out is zero. Give `discount_rate` or
+    `gamma`, unless there is a horizon.
     """
 
     sign = 1.0

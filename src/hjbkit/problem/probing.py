@@ -1,89 +1,152 @@
-"""Evaluating every model function at given states, to find where a model is undefined."""
+"""Evaluating every model function at given states, to find where a model is undefined or ill-formed."""
 
 import functools
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.arrays import Array, map_lanes
 from hjbkit.errors import ProblemError
 from hjbkit.problem.model import Model
+from hjbkit.problem.space import State
+
+PAYOFFS = ("running", "exit", "stop", "final")
 
 
 @jax.jit
-def _outputs(model: Model, y: Array, u: Array) -> dict[str, Array]:
-    u = model.control(y, u)
-    return {name: model.call(name, y, u).reshape(-1, y.shape[-1]) for name in model.functions}
+def _outputs(model: Model, state: State) -> dict[str, Array]:
+    model, y = model.at(state), state.y
+
+    def results(u: Array) -> dict[str, Array]:
+        found = {name: model.call(name, y, u) for name in model.functions if name not in ("exit", "policy")}
+        found |= {"exit": model.sign * model.payoff("exit", y), "u": u}
+        return {name: result.reshape(-1, y.shape[-1]).astype(float) for name, result in found.items()}
+
+    return jax.vmap(results, out_axes=1)(model.trials(y))
 
 
-_level = jax.jit(Model.level, static_argnums=1)
+def probe(model: Model, state: State) -> dict[str, np.ndarray]:
+    """Each function's results under each trial control "u", (entries, controls, lanes)."""
+    return map_lanes(functools.partial(_outputs, model), state, lanes=512)
 
 
-def probe(model: Model, y: np.ndarray) -> dict[str, np.ndarray]:
-    """Each function's results at the states `y` under each control, (entries, controls, lanes)."""
-    count = model.choices.shape[1]
-    u = np.repeat(np.asarray(model.choices), y.shape[1], axis=1)
-    outputs = map_lanes(functools.partial(_outputs, model), np.tile(y, count), u, lanes=2048)
-    return {name: output.reshape(len(output), count, y.shape[1]) for name, output in outputs.items()}
+@functools.partial(jax.jit, static_argnums=1)
+def _uncontrolled(model: Model, names: tuple[str, ...], state: State) -> Array:
+    model = model.at(state)
+    return jnp.stack(
+        [
+            model.payoff(n, state.y) if n in PAYOFFS else model.call(n, state.y).reshape(-1).astype(float)
+            for n in names
+        ]
+    )
 
 
-def faults(model: Model, y: np.ndarray, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def tabulate(model: Model, names: list[str], state: State) -> dict[str, np.ndarray]:
+    """Those of the named regions and payoffs that the model has, with payoffs in the normal sign."""
+    present = tuple(filter(model.has, names))
+    rows = map_lanes(functools.partial(_uncontrolled, model, present), state, lanes=4096) if present else []
+    return dict(zip(present, rows, strict=True))
+
+
+def _faults(model: Model, y: np.ndarray, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Where each function gives a result that is needed and unusable, (controls, lanes)."""
     nowhere = np.zeros(outputs["running"].shape[1:], dtype=bool)
     arrived, blocked = (outputs[r][0] <= 0 if r in outputs else nowhere for r in ("target", "obstacle"))
-    walls = np.asarray(model.space.walls)
-    on_exit = ((y == walls) & model.space.faces("exit")).any(axis=(0, 1))
+    on_exit = ((y == np.asarray(model.space.walls)) & model.space.faces("exit")).any(axis=(0, 1))
     found = {}
     for name, output in outputs.items():
+        needed = ((arrived | on_exit) if name == "exit" else ~arrived) & ~blocked
         if name in ("target", "obstacle"):
             found[name] = np.isnan(output[0])
-        elif name == "exit":
-            found[name] = ~(float(model.sign) * output[0] < np.inf) & (arrived | on_exit) & ~blocked
-        elif name == "running":
-            found[name] = ~(float(model.sign) * output[0] < np.inf) & ~arrived & ~blocked
-        else:
-            found[name] = ~np.isfinite(output).all(axis=0) & ~arrived & ~blocked
+        elif name.startswith("controls."):
+            found[name] = np.isnan(output).any(axis=0) & needed
+        elif name in ("running", "exit", "stop"):  # these may be infinitely bad
+            found[name] = ~(float(model.sign) * output[0] < np.inf) & needed
+        elif name != "u" or model.has("policy"):
+            found[name] = ~np.isfinite(output).all(axis=0) & needed
+    if model.continuous:
+        found["controls.high"] |= (outputs["controls.low"] > outputs["controls.high"]).any(axis=0) & ~blocked
     return found
 
 
-def faulty_states(model: Model, y: np.ndarray) -> np.ndarray:
-    """Those of the states `y` at which some function is undefined."""
-    if not y.size:
-        return y
-    return y[:, np.any(list(faults(model, y, probe(model, y)).values()), axis=(0, 1))]
+def faulty_states(model: Model, state: State) -> State:
+    """Those of the states at which some function is undefined."""
+    if not state.y.size:
+        return state
+    return state.take(np.any(list(_faults(model, state.y, probe(model, state)).values()), axis=(0, 1)))
 
 
-def levels_of(model: Model, region: str, y: np.ndarray) -> np.ndarray:
-    return map_lanes(functools.partial(_level, model, region), y, lanes=2**14).clip(-1e300, 1e300)
+def first_fault(model: Model, state: State) -> str | None:
+    """Says which function is undefined at which of the states, if any is."""
+    return _first_fault(model, state, probe(model, state)) if state.y.size else None
 
 
-def first_fault(model: Model, y: np.ndarray) -> str | None:
-    """Says which function is undefined at which of the states `y`, if any is."""
-    if not y.size:
-        return None
-    outputs = probe(model, y)
-    for name, faulty in sorted(faults(model, y, outputs).items(), key=lambda item: item[0] != "policy"):
-        if faulty.any():
-            choice, lane = np.argwhere(faulty)[0]
-            result = "NaN" if np.isnan(outputs[name][:, choice, lane]).any() else "an infinite value"
-            chosen = "u" in model.functions[name].uses and len(model.choices) and not model.has("policy")
-            control = f" with u={np.asarray(model.choices)[:, choice].squeeze().tolist()}" if chosen else ""
-            return f"`{name}` returns {result} at {model.space.describe(y[:, lane])}{control}"
+def _first_fault(model: Model, state: State, outputs: dict[str, np.ndarray]) -> str | None:
+    faults = _faults(model, state.y, outputs)
+    # A fault in the control comes first, since it spoils whatever reads the control.
+    for name in sorted(faults, key=lambda name: not name.startswith(("u", "controls."))):
+        if faults[name].any():
+            trial, lane = np.argwhere(faults[name])[0]
+            result = "NaN" if np.isnan(outputs[name][:, trial, lane]).any() else "an unusable value"
+            chosen = name != "u" and "u" in model.functions[name].uses
+            control = f" with u={outputs['u'][:, trial, lane].squeeze().round(6).tolist()}" if chosen else ""
+            return f"`{'policy' if name == 'u' else name}` returns {result} at {describe(model, state, lane)}{control}"
     return None
 
 
-def require_defined(model: Model, y: np.ndarray) -> None:
-    if fault := first_fault(model, y):
-        raise ProblemError(f"{fault}. Define it there, or change the axes so that the state cannot go there.")
+def describe(model: Model, state: State, lane: int) -> str:
+    time = f", t={state.t[lane]:.6g}" if model.uses("t") else ""
+    regime = f", regime={state.regime[lane]}" if model.has("regimes") else ""
+    return model.space.describe(state.y[:, lane]) + time + regime
 
 
-def landmarks(model: Model) -> np.ndarray:
-    """States at which a new model is tried: spread over the window, on its faces and at its centre."""
+def require_defined(model: Model, state: State) -> None:
+    if not state.y.size:
+        return
+    outputs = probe(model, state)
+    if model.continuous:
+        low, high = np.broadcast_arrays(outputs["controls.low"][:, 0], outputs["controls.high"][:, 0])
+        for k, lane in np.argwhere((low > high) | (low == np.inf) | (high == -np.inf))[:1]:
+            raise ProblemError(
+                f"The bounds of `Box` are reversed at {describe(model, state, lane)}: low={low[k, lane]:g} must "
+                f"not be above high={high[k, lane]:g}."
+            )
+    if fault := _first_fault(model, state, outputs):
+        raise ProblemError(f"{fault}. Define it there, or change the axes or the controls to leave that out.")
+    if model.has("regimes"):
+        _require_generator(model, state, outputs["regimes"])
+
+
+def _require_generator(model: Model, state: State, entries: np.ndarray) -> None:
+    count = model.space.regimes
+    matrices = entries.reshape(count, count, *entries.shape[1:])
+    off_diagonal = np.where(np.eye(count, dtype=bool)[..., None, None], 0, matrices)
+    bad = (np.abs(matrices.sum(axis=1)) > 1e-6 * np.abs(matrices).sum(axis=1)) | (off_diagonal < 0).any(
+        axis=1
+    )
+    for row, trial, lane in np.argwhere(bad)[:1]:
+        raise ProblemError(
+            f"`regimes` is no generator matrix: at {describe(model, state, lane)} its row {row} is "
+            f"{matrices[row, :, trial, lane].round(6).tolist()}. Entries off the diagonal are switching rates, "
+            "which cannot be negative, and each row must sum to zero."
+        )
+
+
+def scattered(model: Model, y: np.ndarray) -> State:
+    """The states `y` in every regime, at times spread over the horizon."""
+    state = model.space.in_all_regimes(y)
+    span = float(model.horizon) if model.has("final") else 0.0
+    return state._replace(t=span * (np.arange(len(state.t)) * 0.6180339887 % 1))
+
+
+def landmarks(model: Model) -> State:
+    """Where a new model is tried: all over the window, on its faces and at its centre."""
     space = model.space
-    window, spread = np.asarray(space.window), space.sample(256)
+    window, spread = np.asarray(space.window), space.sample(200)
     on_faces = []
     for side, axis in itertools.product(range(2), range(space.dim)):
-        on_faces.append(spread[:, :8].copy())
+        on_faces.append(spread[:, :6].copy())
         on_faces[-1][axis] = window[side, axis]
-    return np.hstack([window.mean(axis=0), spread, *on_faces, *window])
+    return scattered(model, np.hstack([window.mean(axis=0), spread, *on_faces, *window]))

@@ -11,43 +11,48 @@ import numpy as np
 
 from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError, unknown_word
+from hjbkit.problem.arguments import KnownKeywords, as_array
 from hjbkit.problem.axis import Axis
-from hjbkit.problem.controls import Choices
-from hjbkit.problem.functions import Binder, ModelFunction
+from hjbkit.problem.controls import Ball, Box, Choices
+from hjbkit.problem.functions import Binder, Wanted
 from hjbkit.problem.model import Model
-from hjbkit.problem.numbers import as_array
+from hjbkit.problem.normal_form import normal_form, require_timeless
 from hjbkit.problem.objective import Objective
 from hjbkit.problem.probing import landmarks, require_defined
 from hjbkit.problem.space import Space
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Problem:
+class Problem(KnownKeywords):
     """A continuous-time control problem. It is immutable, and checked when built.
 
     Model functions are plain `jax.numpy` for one state `x` of shape (d,). After the state they may
-    name `u` and `params`. Entering `target(x) <= 0` ends the process and pays `exit`; the state
+    name `u`, `t`, `regime` and `params`. Entering `target(x) <= 0` ends the process and pays `exit`; the state
     must stay out of `obstacle(x) <= 0`.
     """
 
     states: Sequence[Axis]
     objective: Objective
-    controls: Choices | None = None
-    drift: Callable[..., Any] | None = None
+    controls: Choices | Box | Ball | None = None
+    drift: Any = None
+    diffusion: Any = None
     target: Callable[..., Any] | None = None
     obstacle: Callable[..., Any] | None = None
+    regimes: Any = None
     params: Any = None
 
     space: Space = field(init=False, repr=False)
     model: Model = field(init=False, repr=False)
+    binder: Binder = field(init=False, repr=False)
 
     @float64
     def __post_init__(self) -> None:
         self._check_kinds()
         object.__setattr__(self, "states", tuple(self.states))
         object.__setattr__(self, "params", jax.tree.map_with_path(_parameter, self.params))
-        object.__setattr__(self, "space", Space.of(self.states))
-        object.__setattr__(self, "model", self._normal_form())
+        model, binder = normal_form(self)
+        for name, value in (("model", jax.device_put(model)), ("binder", binder), ("space", binder.space)):
+            object.__setattr__(self, name, value)
         require_defined(self.model, landmarks(self.model))
 
     def replace(self, **changes: Any) -> "Problem":
@@ -66,23 +71,23 @@ class Problem:
 
     @property
     def control_shape(self) -> tuple[int, ...]:
-        return (0,) if self.controls is None else self.controls.shape
+        return (0,) if self.binder.control_shape is None else self.binder.control_shape
 
-    def bind_policy(self, policy: Any) -> ModelFunction:
-        """A solution's policy, a user's feedback law or a constant control, in normal form."""
+    def closed_loop(self, policy: Any, stop: Any = None) -> Model:
+        """The model under a solution's policy, a user's feedback law or a constant control."""
         if hasattr(policy, "normal_form"):
-            return policy.normal_form(self)
-        if self.controls is None:
-            policy = ()
-        elif policy is None:
+            rules = policy.normal_form(self)
+        elif policy is None and self.controls is not None:
             raise ProblemError("The problem has controls, so it needs a policy: a function of the state.")
-        return self.bind("policy", policy, self.control_shape)
-
-    def bind(
-        self, name: str, function: Any, shape: tuple[int, ...] = (), controlled: bool = False
-    ) -> ModelFunction:
-        binder = Binder(self.space, self.controls.shape if self.controls else None, self.params)
-        return binder.bind(name, function, shape, controlled)
+        else:
+            policy = () if self.controls is None else policy
+            rules = {"policy": self.binder.bind("policy", policy, Wanted.exactly(self.control_shape))}
+        if stop is not None:
+            if not self.model.has("stop"):
+                raise ProblemError("A rule `stop` needs a `stop` payoff in the objective.")
+            rules["stop rule"] = self.binder.bind("stop rule", stop if callable(stop) else lambda x: stop)
+        require_timeless(self.model, rules)
+        return self.model.following(rules)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Problem, **self._arguments()), ()
@@ -101,23 +106,10 @@ class Problem:
             raise ProblemError(
                 f"`objective` must be hk.Maximize(...) or hk.Minimize(...), not {self.objective!r:.80}."
             )
-        if not isinstance(self.controls, Choices | None):
-            raise ProblemError(f"`controls` must be hk.Choices([...]), not {self.controls!r:.80}.")
-
-    def _normal_form(self) -> Model:
-        bind, objective, dim = self.bind, self.objective, len(self.states)
-        functions = {
-            "drift": bind("drift", _given(self.drift, np.zeros(dim)), (dim,), controlled=True),
-            "running": bind("running", _given(objective.running, 0.0), controlled=True),
-            "exit": bind("exit", _given(objective.exit, 0.0)),
-        }
-        for name, region in (("target", self.target), ("obstacle", self.obstacle)):
-            if region is not None:
-                functions[name] = bind(name, region)
-        values = np.zeros((1, 0)) if self.controls is None else self.controls.values
-        choices = values.reshape(len(values), -1).T
-        numbers = np.float64(objective.rate), np.float64(objective.sign)
-        return jax.device_put(Model(self.space, choices, *numbers, functions))
+        if not isinstance(self.controls, Choices | Box | Ball | None):
+            raise ProblemError(
+                f"`controls` must be hk.Choices([...]), hk.Box(low, high) or hk.Ball(radius, dim), not {self.controls!r:.80}."
+            )
 
 
 def require_problem(problem: Any) -> Problem:
@@ -125,10 +117,6 @@ def require_problem(problem: Any) -> Problem:
         hint = " Pass its `.problem`." if hasattr(problem, "problem") else ""
         raise ProblemError(f"Expected an hk.Problem, not a {type(problem).__name__}.{hint}")
     return problem
-
-
-def _given(value: Any, default: Any) -> Any:
-    return default if value is None else value
 
 
 def _parameter(path: Any, leaf: Any) -> Any:

@@ -60,10 +60,19 @@ def _structure(jaxpr: Any) -> Hashable:
 
     inputs = names([*jaxpr.constvars, *jaxpr.invars])
     operations = tuple(
-        (eqn.primitive, names(eqn.invars), names(eqn.outvars), _contents(tuple(eqn.params.items())))
+        (eqn.primitive, names(eqn.invars), names(eqn.outvars), _contents(_settings(eqn)))
         for eqn in jaxpr.eqns
     )
     return inputs, operations, names(jaxpr.outvars)
+
+
+def _settings(eqn: Any) -> list[tuple[str, Any]]:
+    """A custom derivative rule is made anew on every trace, so the function that it belongs to stands for it."""
+    if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+        return [
+            (name, value) for name, value in eqn.params.items() if "jaxpr" in type(value).__name__.lower()
+        ]
+    return list(eqn.params.items())
 
 
 def _contents(value: Any) -> Hashable:

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from hjbkit.arrays import Array, is_traced, namespace, spread_points
-from hjbkit.errors import ProblemError
 from hjbkit.problem.axis import Axis
-from hjbkit.problem.numbers import as_array
 
-ROUNDING = 1e-6
-"""A query this share of the window past a face counts as on it, as a bound in float32 may be."""
+
+def _frozen(array: Array) -> Array:
+    return jax.lax.stop_gradient(array) if is_traced(array) else array
 
 
 def static() -> Any:
@@ -21,23 +20,50 @@ def static() -> Any:
     return field(metadata={"static": True})
 
 
+class State(NamedTuple):
+    """A batch of states with their times and regimes."""
+
+    y: Array  # (d, lanes)
+    t: Array  # (lanes,)
+    regime: Array  # (lanes,)
+
+    @classmethod
+    def of(cls, y: Array, t: Array = 0.0, regime: Array = 0) -> "State":
+        xp = namespace(y, t, regime)
+        return cls(y, xp.full(y.shape[-1], t, dtype=float), xp.full(y.shape[-1], regime, dtype=int))
+
+    def take(self, lanes: Any) -> "State":
+        return State(*(field[..., lanes] for field in self))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Space:
     window: Array  # (2, d, 1): the low and the high face
+    bounds: Array  # the same in the user's coordinates
     walls: Array  # (2, d, 1): how far the state can go, infinite past open and periodic faces
     names: tuple[str, ...] = static()
     ends: tuple[tuple[str, str], ...] = static()
     logs: tuple[bool, ...] = static()
+    regimes: int = static()
 
     @classmethod
-    def of(cls, axes: Sequence[Axis]) -> "Space":
+    def of(cls, axes: Sequence[Axis], regimes: int = 1) -> "Space":
         bounds = [np.log([a.low, a.high]) if a.scale == "log" else [a.low, a.high] for a in axes]
+        given = np.array([[a.low, a.high] for a in axes]).T[..., None]
         window = np.array(bounds).T[..., None]
         ends = tuple(axis.faces for axis in axes)
         endless = np.isin(ends, ["open", "periodic"]).T[..., None]
         walls = np.where(endless, np.array([-np.inf, np.inf])[:, None, None], window)
-        return cls(window, walls, tuple(a.name for a in axes), ends, tuple(a.scale == "log" for a in axes))
+        return cls(
+            window,
+            given,
+            walls,
+            tuple(a.name for a in axes),
+            ends,
+            tuple(a.scale == "log" for a in axes),
+            regimes,
+        )
 
     @property
     def dim(self) -> int:
@@ -55,7 +81,13 @@ class Space:
         return f"the {('low', 'high')[side]} face of axis {self.names[axis]!r}"
 
     def to_user(self, y: Array) -> Array:
-        return self._on_log_axes(namespace(y).exp, y)
+        if not any(self.logs):
+            return y
+        # exp(log(b)) is not always b, and a payoff may ask whether the state is on a face.
+        xp, shape = namespace(y, self.window), (2, -1, *[1] * (y.ndim - 1))
+        window, bounds = self.window.reshape(shape), self.bounds.reshape(shape)
+        x = self._on_log_axes(xp.exp, y)
+        return x + sum(xp.where(y == window[side], _frozen(bounds[side] - x), 0) for side in range(2))
 
     def from_user(self, x: Array) -> Array:
         with np.errstate(divide="ignore"):
@@ -84,37 +116,10 @@ class Space:
         """Evenly spread states of the window, (d, count)."""
         return np.asarray(self.window[0]) + np.asarray(self.width) * spread_points(self.dim, count)
 
+    def in_all_regimes(self, y: np.ndarray, t: float = 0.0) -> State:
+        return State.of(np.tile(y, self.regimes), t, np.repeat(np.arange(self.regimes), y.shape[1]))
+
     def describe(self, y: Array) -> str:
         """One state, (d,), in the user's words."""
         x = self.to_user(np.asarray(y))
         return ", ".join(f"{name}={value:.6g}" for name, value in zip(self.names, x, strict=True))
-
-    def read(self, x: Any, past_open: bool = False) -> tuple[Array, tuple[int, ...], Array]:
-        """Turn a user's states (..., d) into a batch (d, lanes).
-
-        Also gives the batch's shape and which states are inside. Only a traced state can be outside.
-        """
-        traced = not isinstance(x, np.ndarray) and is_traced(*jax.tree.leaves(x))
-        x = jax.numpy.asarray(x, dtype=float) if traced else as_array("A state", x)
-        if self.dim == 1 and x.shape[-1:] != (1,):
-            x = x[..., None]
-        if x.shape[-1:] != (self.dim,):
-            raise ProblemError(
-                f"A state has {self.dim} coordinates ({', '.join(self.names)}), so states have the shape "
-                f"(..., {self.dim}), not {x.shape}."
-            )
-        xp = namespace(x)
-        given = x.reshape(-1, self.dim).T
-        y = self.from_user(given if traced else np.ascontiguousarray(given))
-        low, high = self.walls if past_open else np.where(self.faces("periodic"), self.walls, self.window)
-        slack = ROUNDING * self.width
-        inside = (y >= low - slack) & (y <= high + slack) & xp.isfinite(y)
-        if not traced and not inside.all():
-            axis, lane = np.argwhere(~inside)[0]
-            first, last = self.to_user(self.window[..., 0].T)[axis]
-            raise ProblemError(
-                f"{self.names[axis]}={given[axis, lane]:g} is outside the window [{first:g}, {last:g}] of "
-                f"axis {self.names[axis]!r}. Ask inside it, or widen the axis and solve again."
-            )
-        y = xp.where(inside, y, self.window[0]) if traced else y
-        return self.confine(xp.clip(y, low, high)), x.shape[:-1], inside.all(axis=0)

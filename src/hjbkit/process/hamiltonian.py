@@ -1,31 +1,133 @@
 """The generator of the process, and the control that maximises it."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from hjbkit.arrays import Array, first_largest
 from hjbkit.problem.model import Model
+from hjbkit.process.maximise import maximise
+
+FEASIBLE = 1e-7
+"""A violation below this is rounding."""
 
 
-def hamiltonian(model: Model, y: Array, u: Array, gradient: Array) -> Array:
-    """running + gradient . drift, with the rules of the faces that `y` lies on."""
-    space, velocity = model.space, model.drift(y, u)
-    outward = jnp.stack([(y <= space.window[0]) & (velocity < 0), (y >= space.window[1]) & (velocity > 0)])
-    velocity = jnp.where((outward & space.faces("reflect")).any(axis=0), 0, velocity)
-    total = model.running(y, u) + jnp.sum(gradient * velocity, axis=0)
-    return jnp.where((outward & space.faces("constrain")).any(axis=(0, 1)), -jnp.inf, total)
+class Local(NamedTuple):
+    """The value around each state."""
+
+    slopes: Array  # (2, d, lanes): towards the low side and towards the high side
+    curvature: Array  # (d, d, lanes)
+    switched: Array  # (regimes, lanes): what it gains by each switch
 
 
-def best_control(model: Model, y: Array, gradient: Array) -> tuple[Array, Array]:
-    """The maximising control and the maximum."""
-    count, lanes = model.choices.shape[1], y.shape[1]
-    u = jnp.repeat(model.choices, lanes, axis=1)
-    totals = hamiltonian(model, jnp.tile(y, count), u, jnp.tile(gradient, count)).reshape(count, lanes)
-    return model.choices[:, first_largest(totals)], totals.max(axis=0)
+class Fence(NamedTuple):
+    """Where the state must not go next."""
+
+    normals: Array  # (count, d, lanes): outward, per window width; zero where there is no fence
+    crossing_time: Array
 
 
-@jax.jit
-def residual(model: Model, y: Array, value: Array, gradient: Array, u: Array | None) -> Array:
-    """The Hamiltonian under `u`, or under the best control, less the discount on the value."""
-    best = best_control(model, y, gradient)[1] if u is None else hamiltonian(model, y, u, gradient)
-    return jnp.where(model.level("target", y) <= 0, 0, best - model.discount_rate * value)
+def hamiltonian(model: Model, y: Array, u: Array, local: Local) -> Array:
+    """The running payoff plus the generator applied to the value, with the slope that the drift faces."""
+    drift = model.drift(y, u)
+    total = model.running(y, u) + sum(drift * jnp.where(drift > 0, local.slopes[1], local.slopes[0]))
+    if model.has("diffusion"):
+        total += sum(sum(covariance(model, y, u) * local.curvature)) / 2
+    if model.has("regimes"):
+        total += sum(model.switching(y, u) * local.switched)
+    return total
+
+
+def covariance(model: Model, y: Array, u: Array) -> Array:
+    return sum(column[:, None] * column for column in model.noise(y, u))
+
+
+def violation(model: Model, y: Array, u: Array, fence: Fence) -> Array:
+    """The outward drift and the noise across the fence, in window widths per crossing time."""
+    drift, noise, total = model.drift(y, u), model.noise(y, u), jnp.zeros(y.shape[-1])
+    for normal in fence.normals:
+        total += jnp.maximum(sum(normal * drift), 0) * fence.crossing_time
+        if model.has("diffusion"):
+            across = [sum(normal * column) for column in noise]
+            total += sum(part * jnp.sign(part) for part in across) * jnp.sqrt(fence.crossing_time)
+    return total
+
+
+def keep_inside(model: Model, y: Array, point: Array, fence: Fence) -> Array:
+    """Move a point of the control box to where it violates nothing, by a few Newton steps."""
+    low, high = model.bounds(y)
+    reach = jnp.where(jnp.isfinite(high - low), high - low, jnp.abs(point) + 1e-12)
+
+    def excess(point: Array) -> Array:
+        return violation(model, y, model.from_box(point), fence)
+
+    def project(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        point, left, round_ = state
+        slope = jax.grad(lambda point: excess(point).sum())(point)
+        stuck = ((point <= low) & (slope > 0)) | ((point >= high) & (slope < 0)) | ~jnp.isfinite(slope)
+        slope = jnp.where(stuck, 0, slope)
+        steepness = sum((reach * slope) ** 2)
+        point = jnp.clip(point - jnp.where(steepness > 0, left / steepness, 0) * reach**2 * slope, low, high)
+        return point, jnp.where(steepness > 0, excess(point), 0), round_ + 1
+
+    start = point, excess(point), jnp.zeros((), jnp.int32)
+    return jax.lax.while_loop(lambda s: jnp.any(s[1] > 1e-3 * FEASIBLE) & (s[2] < 8), project, start)[0]
+
+
+def best_control(
+    model: Model,
+    y: Array,
+    local: Local,
+    fence: Fence | None,
+    drag: Callable[[Array], Array] = lambda u: 0,
+    incumbent: Array = None,
+) -> tuple[Array, Array]:
+    """The control that maximises the Hamiltonian less `drag` inside the fence, and whether it ran off to infinity."""
+
+    def score(u: Array) -> Array:
+        """Controls that cross the fence rank below all others, and NaN last."""
+        total = hamiltonian(model, y, u, local) - drag(u)
+        if fence is not None:
+            excess = violation(model, y, u, fence)
+            total = jnp.where(excess > FEASIBLE, -1e200 * (1 + jnp.log1p(excess)), total)
+        return jnp.where(jnp.isnan(total), -jnp.inf, total)
+
+    if not model.continuous:
+        trials = model.trials(y)
+        if len(trials) == 1:
+            return trials[0], y[0] > jnp.inf
+        best = first_largest(jax.vmap(score)(trials))
+        return jnp.take_along_axis(trials, best[None, None], axis=0)[0], best < 0
+
+    def project(point: Array) -> Array:
+        return point if fence is None else keep_inside(model, y, point, fence)
+
+    point, runaway = maximise(lambda point: score(model.from_box(point)), *model.bounds(y), project)
+    u = model.from_box(point)
+    if incumbent is not None:  # never a step back, or policy iteration might not end
+        new, old = jax.vmap(score)(jnp.stack([u, incumbent]))
+        u = jnp.where((old > new) & ~jnp.isnan(incumbent[0]), incumbent, u)
+    return u, runaway
+
+
+def fence_at(model: Model, y: Array, crossing_time: Array) -> Fence | None:
+    """The constraints that the states `y` touch; None if the model has none."""
+    space, normals = model.space, []
+    for side, axis, _ in zip(*space.faces("constrain").nonzero(), strict=True):
+        outward = (2 * side - 1) / space.width[axis]
+        touching = outward * (y[axis] - space.window[side, axis]) > -1e-9
+        normals.append(jnp.eye(space.dim)[:, [axis]] * jnp.where(touching, outward, 0))
+    if model.has("obstacle"):
+        slope = jax.grad(lambda y: model.level("obstacle", y).sum())(y)
+        steepness = jnp.sqrt(sum((slope * space.width) ** 2))
+        normals.append(jnp.where(model.level("obstacle", y) < 1e-3 * steepness, -slope / steepness, 0))
+    return Fence(jnp.nan_to_num(jnp.stack(normals)), crossing_time) if normals else None
+
+
+def local_at(model: Model, y: Array, gradient: Array, curvature: Array, switched: Array) -> Local:
+    """From a smooth value. Motion into a reflecting wall is dropped."""
+    space = model.space
+    walled = jnp.stack([y <= space.window[0], y >= space.window[1]]) & space.faces("reflect")
+    return Local(jnp.where(walled, 0, gradient), curvature, switched)

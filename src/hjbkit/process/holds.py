@@ -108,7 +108,10 @@ def hold(
     # Paths wait just before their event, so that all are located in one go.
     arc, event = step.locate(model, last.y, u, last.event_within, precision=1e-2)
     foot = model.space.confine(arc.end)
-    reward = last.reward + last.discount * step.gain(model, arc, event)
+    payoff = jnp.where(step.has_ended(event), model.payoff("exit", foot), 0)
+    reward = last.reward + last.discount * (
+        arc.reward + jnp.exp(-model.discount_rate * arc.duration) * payoff
+    )
     ending = Holds(foot, last.velocity, reward, last.time + arc.duration, event, last.edge_face)
     return jax.vmap(lambda waiting, held: step.select(waiting > 0, ending, held))(legs.event_within, holds)
 

@@ -1,54 +1,70 @@
-"""States that some mixture of controls holds still at no running payoff."""
+"""States that some control, or some mixture of choices, holds still at no running payoff."""
 
 import jax
 import jax.numpy as jnp
 
 from hjbkit.arrays import Array
 from hjbkit.problem.model import Model
+from hjbkit.problem.space import State
 
 
-def rates_by_choice(model: Model, y: Array, cell: Array) -> Array:
-    """The drift and, in the last row, the running payoff of every choice: (d + 1, choices, lanes).
+def rates(model: Model, y: Array, u: Array) -> Array:
+    """All that must vanish at rest, (rows, lanes). The last row is the running payoff."""
+    noise = sum(jnp.abs(model.noise(y, u)))[: len(y) * model.has("diffusion")]
+    return jnp.vstack([model.drift(y, u), noise, sum(model.switching(y, u)), model.running(y, u)])
+
+
+def rates_by_choice(model: Model, state: State, cell: Array) -> Array:
+    """`rates` under each trial control, (rows, controls, lanes).
 
     A closed loop can mix the controls that its policy gives half a cell to either side.
     """
-    dim, lanes = y.shape
+    model, y = model.at(state), state.y
     if model.has("policy"):
-        around = jnp.hstack(
-            [y + side * cell * unit[:, None] for unit in jnp.eye(dim) for side in (-0.5, 0.5)]
-        )
-        u = model.control(around, jnp.tile(model.choices, 2 * dim * lanes))
+        units = jnp.eye(len(y))[..., None]
+        controls = jax.lax.map(model.feedback, y + cell / 2 * jnp.concatenate([units, -units]))
     else:
-        u = jnp.repeat(model.choices, lanes, axis=1)
-    y = jnp.tile(y, u.shape[1] // lanes)
-    return jnp.vstack([model.drift(y, u), model.running(y, u)]).reshape(dim + 1, -1, lanes)
+        controls = model.trials(y)
+    return jax.vmap(lambda u: rates(model, y, u), out_axes=1)(controls)
 
 
 @jax.jit
-def seek_rest(model: Model, typical: Array, y: Array, cell: Array) -> tuple[Array, Array]:
-    """Gauss-Newton from each state on the state and the mixture: where it ends, and if that is at rest.
+def seek_rest(model: Model, typical: Array, state: State, cell: Array) -> tuple[Array, Array]:
+    """Gauss-Newton from each state on the state and the control: where it ends, and if that is at rest.
 
-    `typical` holds the usual sizes of the d + 1 rates, and `cell` the usual size of a move.
+    `typical` holds the usual sizes of the rates, and `cell` the usual size of a move.
     """
-    dim = len(y)
-    count = 2 * dim if model.has("policy") else model.choices.shape[1]
+    dim = len(cell)
 
-    def imbalance(unknowns: Array, origin: Array, cell: Array) -> Array:
-        mixture = unknowns[dim:] ** 2 / jnp.sum(unknowns[dim:] ** 2)
-        state = origin + cell * unknowns[:dim]
-        return rates_by_choice(model, state[:, None], cell[:, None])[..., 0] @ mixture / typical
+    def seek(state: State, cell: Array) -> tuple[Array, Array]:
+        state, cell = jax.tree.map(lambda field: field[..., None], (state, cell))
+        if model.continuous:
+            low, high = model.at(state).bounds(state.y)
+            control = jnp.clip(0, low, high)[:, 0]
+        else:
+            control = jnp.ones(2 * dim if model.has("policy") else model.choices.shape[1])
 
-    def seek(origin: Array, cell: Array) -> tuple[Array, Array]:
+        def imbalance(unknowns: Array) -> Array:
+            moved, control = state._replace(y=state.y + cell * unknowns[:dim, None]), unknowns[dim:]
+            if model.continuous:
+                u = model.from_box(
+                    jnp.where(
+                        control[:, None] < low,
+                        low,
+                        jnp.where(control[:, None] > high, high, control[:, None]),
+                    )
+                )
+                return rates(model.at(moved), moved.y, u)[:, 0] / typical
+            return rates_by_choice(model, moved, cell)[..., 0] @ (control**2 / jnp.sum(control**2)) / typical
+
         def improve(_: int, unknowns: Array) -> Array:
-            slopes = jnp.nan_to_num(jax.jacfwd(imbalance)(unknowns, origin, cell), posinf=0, neginf=0)
+            slopes = jnp.nan_to_num(jax.jacfwd(imbalance)(unknowns), posinf=0, neginf=0)
             sizes = jnp.linalg.norm(slopes, axis=1) + 1e-100
-            slopes, excess = slopes / sizes[:, None], imbalance(unknowns, origin, cell) / sizes
-            move = slopes.T @ jnp.linalg.solve(slopes @ slopes.T + 1e-10 * jnp.eye(dim + 1), excess)
-            return unknowns - move / jnp.maximum(1, jnp.abs(move).max())
+            slopes, excess = slopes / sizes[:, None], imbalance(unknowns) / sizes
+            move = slopes.T @ jnp.linalg.solve(slopes @ slopes.T + 1e-10 * jnp.eye(len(typical)), excess)
+            return unknowns - move / jnp.maximum(1, jnp.abs(move[: dim if model.continuous else None]).max())
 
-        start = jnp.concatenate([jnp.zeros(dim), jnp.ones(count)])
-        unknowns = jax.lax.fori_loop(0, 50, improve, start)
-        at_rest = jnp.abs(imbalance(unknowns, origin, cell)).max() < 1e-10
-        return origin + cell * unknowns[:dim], at_rest
+        unknowns = jax.lax.fori_loop(0, 50, improve, jnp.concatenate([jnp.zeros(dim), control]))
+        return state.y[:, 0] + cell[:, 0] * unknowns[:dim], jnp.abs(imbalance(unknowns)).max() < 1e-10
 
-    return jax.vmap(seek, in_axes=-1, out_axes=-1)(y, cell)
+    return jax.vmap(seek, in_axes=-1, out_axes=-1)(state, cell)

@@ -1,33 +1,37 @@
 """Following a policy from given states."""
 
+import itertools
 import math
+import operator
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, chunks, float64, hot_loop, on_all_cores
+from hjbkit.arrays import Array, chunks, float64, on_all_cores
 from hjbkit.errors import ProblemError
-from hjbkit.problem.functions import ModelFunction
+from hjbkit.problem.arguments import as_count, as_finite, as_positive
 from hjbkit.problem.model import Model
-from hjbkit.problem.numbers import as_count, as_positive
-from hjbkit.problem.probing import first_fault
+from hjbkit.problem.probing import describe, first_fault
 from hjbkit.problem.problem import Problem, require_problem
-from hjbkit.process import step
+from hjbkit.problem.reading import read
+from hjbkit.problem.space import State
 from hjbkit.process.scales import scales
+from hjbkit.process.step import Event
+from hjbkit.process.walk import BLOCK, Clock, Walk, advance
 
 STEPS_PER_CROSSING = 500
 UNDISCOUNTED_CROSSINGS = 50
 NOTHING_LEFT = 1e-7
-MOST_STEPS = 10**8
-BLOCK = 64
-"""Steps per compiled call."""
+OVERTIME = 10
+"""How many times longer paths may run while a growing payoff makes up for the discount."""
+MOST_DEFAULT_STEPS = 10**6
 MOST_RECORDS, MOST_RECORDED_NUMBERS = 2048, 2**25
 
-ENDINGS = np.array(["duration", "target", "exit", "obstacle", "constraint"])
-UNDEFINED = len(ENDINGS)
+ENDINGS = np.array(["duration", *(event.name.lower() for event in list(Event)[1:])])
 
 
 @dataclass(frozen=True)
@@ -38,21 +42,15 @@ class Paths:
     """(paths,): the discounted total, in the user's sign. Breaking a constraint is infinitely bad."""
     end_time: np.ndarray
     ended_by: np.ndarray
-    """(paths,): "target", "exit", "obstacle", "constraint", or "duration" if time ran out."""
-    times: np.ndarray | None
+    """(paths,): "target", "exit", "stop", "horizon", "obstacle", "constraint", or "duration"."""
+    times: np.ndarray | None = None
     """(records,)"""
-    states: np.ndarray | None
+    states: np.ndarray | None = None
     """(paths, records, d). A path that has ended stays at its last state."""
-    controls: np.ndarray | None
+    controls: np.ndarray | None = None
     """(paths, records, *control shape): the control applied from each record on."""
-
-
-class _Walk(NamedTuple):
-    y: Array
-    u: Array
-    time: Array
-    total: Array
-    event: Array
+    regimes: np.ndarray | None = None
+    """(paths, records)"""
 
 
 @float64
@@ -64,125 +62,130 @@ def simulate(
     paths: int = 1,
     dt: float | None = None,
     duration: float | None = None,
+    t: float = 0.0,
+    regime: Any = 0,
+    stop: Any = None,
     record: bool = True,
     seed: int = 0,
 ) -> Paths:
-    """Follow `policy` from the state or states `x0`, asking it anew every `dt`.
+    """Follow `policy` from the state or states `x0` at time `t`, asking it anew every `dt`.
 
-    `policy` is `solution.policy`, a model function of the state, or a constant control. `duration`
-    defaults to where the discount leaves nothing, or without one to 50 crossings of the window.
+    `policy` is `solution.policy`, which carries its stopping rule, a model function of the state, or a
+    constant. `stop(x)` is true where to stop. `duration` defaults to the horizon, or to where the
+    discount leaves nothing, or else to 50 crossings of the window.
     """
-    model, law = require_problem(problem).model, problem.bind_policy(policy)
-    starts, batch, _ = problem.space.read(x0, past_open=True)
-    if not starts.size:
+    model, t = require_problem(problem).closed_loop(policy, stop), as_finite("`t`", t)
+    starts, batch, _ = read(problem.space, float(model.horizon), x0, t, regime, past_open=True)
+    if not starts.y.size:
         raise ProblemError("`x0` holds no state. Give at least one.")
-    paths = as_count("`paths`", paths)
-    dt, duration = _timing(model, dt, duration)
-    count = starts.shape[1]
-    most_records = min(
-        MOST_RECORDS, MOST_RECORDED_NUMBERS // (count * paths * (len(starts) + len(model.choices)))
-    )
+    paths, seed = as_count("`paths`", paths), as_count("`seed`", seed, least=0)
+    clock = _clock(model if problem.model.continuous else problem.model, t, dt, duration)
+    open_ended = duration is None and not model.has("final")
+    # Without chance all paths from a start are alike, and one is enough.
+    random = model.has("diffusion") or model.has("regimes") or model.uses("quantile")
+    drawn = paths if random else 1
+    count = len(starts.t) * drawn
+    numbers = len(starts.t) * paths * (len(starts.y) + len(model.choices) + 1)
+    capacity = max(2, min(MOST_RECORDS, MOST_RECORDED_NUMBERS // numbers)) if record else 0
+    abandoned = threading.Event()
 
-    def run(chunk: tuple[np.ndarray, int]) -> tuple[_Walk, "_Recorder"]:
-        indices, used = chunk
-        return _follow(
-            model, law, starts[:, indices], used, dt, duration, max(most_records, 2) if record else 0
+    def run(chunk: tuple[np.ndarray, int]) -> tuple[Walk, "_Recorder"]:
+        lanes, used = chunk
+        generator, recorder = np.random.default_rng([seed, lanes[0]]), _Recorder(capacity)
+        zero, filler = np.zeros(len(lanes)), Event.STOP.value * (np.arange(len(lanes)) >= used)
+        walk = Walk(
+            starts.take(lanes // drawn),
+            0 * np.asarray(model.choices) + zero,
+            zero,
+            filler,
+            generator.random(len(lanes)),
         )
+        key = jax.random.key(generator.integers(2**63))
+        for first in itertools.count(0, BLOCK):
+            before, (walk, trail) = walk.total, advance(model, walk, clock, first, key)
+            recorder.add(first, trail, used)
+            if (
+                abandoned.is_set()
+                or _is_over(model, walk, clock)
+                or (open_ended and _has_faded(model, walk, before, clock))
+            ):
+                break
+        return jax.tree.map(lambda field: np.asarray(field)[..., :used], walk), recorder
 
-    walks, recorders = zip(*on_all_cores(run, chunks(count, 8 if count <= 32 else 256)), strict=True)
+    try:
+        walks, recorders = zip(
+            *on_all_cores(run, chunks(count, 8 if count <= 32 else 256 if count < 4096 else 1024)),
+            strict=True,
+        )
+    finally:
+        abandoned.set()
     walk = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *walks)
 
     def per_path(array: np.ndarray) -> np.ndarray:
-        return np.repeat(array, paths, axis=0).reshape(*batch, paths, *array.shape[1:])
+        return np.repeat(array, paths // drawn, axis=0).reshape(*batch, paths, *array.shape[1:])
 
-    times = states = controls = None
-    if record:
-        times, y, u = _Recorder.join(recorders, walk, dt)
-        states = per_path(problem.space.to_user(y).T)
-        controls = per_path(u.T.reshape(count, len(times), *problem.control_shape))
-    returns = float(model.sign) * walk.total
-    return Paths(
-        per_path(returns), per_path(walk.time), per_path(ENDINGS[walk.event]), times, states, controls
+    outcomes = map(per_path, (float(model.sign) * walk.total + 0.0, walk.state.t, ENDINGS[walk.event]))
+    if not record:
+        return Paths(*outcomes)
+    times, rows = _Recorder.join(recorders, walk, clock)
+    y, u, regimes = np.split(rows, [len(starts.y), -1])
+    trails = (
+        problem.space.to_user(y).T,
+        u.T.reshape(count, len(times), *problem.control_shape),
+        regimes[0].T.astype(int),
     )
+    return Paths(*[*outcomes, times, *map(per_path, trails)])
 
 
-def _timing(model: Model, dt: float | None, duration: float | None) -> tuple[float, float]:
-    crossing, rate = scales(model).crossing_time, float(model.discount_rate)
+def _clock(model: Model, start: float, dt: float | None, duration: float | None) -> Clock:
+    sizes, rate, left = scales(model), float(model.discount_rate), float(model.horizon) - start
     if duration is not None:
-        duration = as_positive("`duration`", duration)
+        duration = min(as_positive("`duration`", duration), left)
+    elif model.has("final"):
+        duration = left
     else:
-        duration = -math.log(NOTHING_LEFT) / rate if rate else UNDISCOUNTED_CROSSINGS * crossing
-    dt = min(crossing, duration) / STEPS_PER_CROSSING if dt is None else as_positive("`dt`", dt)
-    return dt, duration
-
-
-def _follow(
-    model: Model, law: ModelFunction, y: np.ndarray, used: int, dt: float, duration: float, most_records: int
-) -> tuple[_Walk, "_Recorder"]:
-    zero = np.zeros(y.shape[1])
-    walk = _Walk(y, np.zeros((len(model.choices), len(zero))), zero, zero, 1 * (np.arange(len(zero)) >= used))
-    recorder = _Recorder(most_records)
-    for first in range(0, MOST_STEPS, BLOCK):
-        walk, trail = _advance(model, law, walk, first, dt, duration)
-        recorder.add(first, trail, used)
-        event = np.asarray(walk.event)
-        if (event == UNDEFINED).any():
-            raise _undefined(model, law, walk, int(np.argmax(event == UNDEFINED)), dt)
-        if np.all((event != 0) | (np.asarray(walk.time) >= duration * (1 - 1e-12))):
-            return jax.tree.map(lambda field: np.asarray(field)[..., :used], walk), recorder
-    raise ProblemError(
-        f"Paths are still going after {MOST_STEPS:,} steps. Give a shorter `duration` or a longer `dt`."
-    )
-
-
-@hot_loop
-def _advance(
-    model: Model, law: ModelFunction, walk: _Walk, first: Array, dt: Array, duration: Array
-) -> tuple[_Walk, tuple[Array, Array]]:
-    space = model.space
-
-    def one_step(walk: _Walk, k: Array) -> tuple[_Walk, tuple[Array, Array]]:
-        # A path that was halted at a constraint makes up the time in its next steps.
-        length = jnp.clip(jnp.minimum((k + 1) * dt, duration) - walk.time, 0, 2 * dt)
-        going = (walk.event == 0) & (length > 0)
-        # Finished lanes ask with NaN, on which a solution's policy spends no time.
-        u = model.following(law).control(jnp.where(going, walk.y, jnp.nan), walk.u)
-        u = jnp.where(going, u, walk.u)
-        arc, shape = step.flow(model, walk.y, u, length)
-        event = step.event_at(model, walk.y)
-        bound = jnp.where(going & (event == 0), step.time_past_event(model, walk.y, arc, shape), 0)
-        arc = step.select(event == 0, arc, step.Arc(walk.y, 0.0, 0.0, arc.margin))
-
-        def cut_short() -> tuple[step.Arc, Array]:
-            located, found = step.locate(model, walk.y, u, bound, precision=1e-9)
-            # On reaching a constraint the policy is asked again; it is at fault if it presses on.
-            found = jnp.where(step.is_blocked(found) & (located.duration > 1e-6 * dt), 0, found)
-            return step.select(bound > 0, (located, found), (arc, event))
-
-        arc, event = jax.lax.cond(jnp.any(bound > 0), cut_short, lambda: (arc, event))
-        y = space.confine(arc.end)
-        total = walk.total + jnp.exp(-model.discount_rate * walk.time) * step.gain(model, arc, event)
-        total = jnp.where(
-            step.is_blocked(event), -jnp.inf, jnp.where(walk.total == -jnp.inf, -jnp.inf, total)
+        duration = (
+            -OVERTIME * math.log(NOTHING_LEFT) / rate
+            if rate
+            else UNDISCOUNTED_CROSSINGS * sizes.longest_crossing
         )
-        moved = _Walk(y, u, walk.time + arc.duration, total, event)
-        defined = jnp.isfinite(y).all(axis=0) & jnp.isfinite(u).all(axis=0) & (total < jnp.inf)
-        moved = step.select(defined & ~jnp.isnan(arc.margin), moved, walk._replace(u=u, event=UNDEFINED))
-        return step.select(going, moved, walk), (walk.y, u)
+    if dt is None:
+        pace = max(1 / sizes.crossing_time, rate / 2, sizes.switching_rate / 25, 1 / (duration or 1))
+        dt = 1 / (STEPS_PER_CROSSING * pace)
+    end = float(model.horizon) if duration == left else start + duration
+    return Clock(np.float64(start), np.float64(as_positive("`dt`", dt)), np.float64(end))
 
-    return jax.lax.scan(one_step, walk, first + jnp.arange(BLOCK))
+
+def _is_over(model: Model, walk: Walk, clock: Clock) -> bool:
+    event, t = np.asarray(walk.event), np.asarray(walk.state.t)
+    for lane in np.flatnonzero(event == Event.UNDEFINED)[:1]:
+        state, u = jax.tree.map(operator.itemgetter((..., [lane])), jax.device_get((walk.state, walk.u)))
+        now = model.at(state)
+        reach = np.nan_to_num(now.drift(state.y, u)) * clock.dt * np.linspace(0, 2, 33)
+        shake = np.nan_to_num(np.abs(now.noise(state.y, u)).sum(axis=0)) * np.sqrt(clock.dt) * 6
+        ahead = model.space.confine(np.hstack([state.y + reach + side * shake for side in (0, -1, 1)]))
+        fault = (
+            first_fault(model, State.of(ahead, state.t, state.regime)) or "the state or the return overflows"
+        )
+        raise ProblemError(
+            f"At time {t[lane]:.6g} a path reached {describe(model, state, 0)}, and then {fault}. "
+            "Define the model there, bound the state with `ends`, or shorten `dt`."
+        )
+    return bool(np.all((event != 0) | ((t >= clock.end) & (clock.end < model.horizon))))
 
 
-def _undefined(model: Model, law: ModelFunction, walk: _Walk, lane: int, dt: float) -> ProblemError:
-    y, u = (np.asarray(field)[:, [lane]] for field in (walk.y, walk.u))
-    ahead = y + np.nan_to_num(model.drift(y, u)) * dt * np.linspace(0, 2, 33)
-    fault = (
-        first_fault(model.following(law), model.space.confine(ahead)) or "the state or the return overflows"
-    )
-    return ProblemError(
-        f"At time {float(walk.time[lane]):.6g} a path reached {model.space.describe(y[:, 0])}, and then {fault}. "
-        "Define the model there, bound the state with `ends`, or shorten `dt`."
-    )
+def _has_faded(model: Model, walk: Walk, total_before: Array, clock: Clock) -> bool:
+    """Whether the discount has left nothing, even of a payoff that grows."""
+    rate, elapsed = float(model.discount_rate), float(np.max(walk.state.t)) - clock.start
+    if elapsed > MOST_DEFAULT_STEPS * clock.dt:
+        raise ProblemError(
+            f"Paths are still going after {MOST_DEFAULT_STEPS:,} steps of {clock.dt:.3g}, and what is to come "
+            "still counts. Give a `duration`, or a longer `dt`."
+        )
+    if math.exp(-rate * elapsed) > NOTHING_LEFT:
+        return False
+    now, before = (np.nan_to_num(total, neginf=0) for total in (walk.total, total_before))
+    return bool(np.abs(now - before).mean() <= 1e-5 * rate * BLOCK * clock.dt * np.abs(now).mean())
 
 
 class _Recorder:
@@ -192,26 +195,23 @@ class _Recorder:
         self.capacity, self.every = capacity, 1
         self.records: list[np.ndarray] = []
 
-    def add(self, first: int, trail: tuple[Array, Array], used: int) -> None:
+    def add(self, first: int, trail: Array, used: int) -> None:
         if self.capacity and -first % self.every < BLOCK:
             self.records.extend(
-                np.concatenate(trail, axis=1)[-first % self.every :: self.every, :, :used].copy()
+                row.copy() for row in np.asarray(trail)[-first % self.every :: self.every, :, :used]
             )
             while len(self.records) > self.capacity:
                 self.records, self.every = self.records[::2], 2 * self.every
 
     @staticmethod
-    def join(recorders: Any, last: _Walk, dt: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Times, states (d, records, lanes) and controls, up to the moment when the last path ended."""
-        every, end = max(recorder.every for recorder in recorders), last.time.max()
-        times = np.append(np.arange(math.ceil(end / (every * dt) * (1 - 1e-9))) * (every * dt), end)
-        table = np.repeat(np.concatenate([last.y, last.u])[None], len(times), axis=0)
+    def join(recorders: Sequence["_Recorder"], last: Walk, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
+        """Times and rows (rows, records, lanes), up to the moment when the last path ended."""
+        every, end = max(recorder.every for recorder in recorders), last.state.t.max()
+        count = math.ceil((end - clock.start) / (every * clock.dt) * (1 - 1e-9))
+        table = np.repeat(np.vstack([last.state.y, last.u, last.state.regime])[None], count + 1, axis=0)
         lane = 0
         for recorder in recorders:
-            kept = np.array(
-                recorder.records[:: every // recorder.every][: len(times) - 1] or table[:0, :, :0]
-            )
+            kept = np.array(recorder.records[:: every // recorder.every])[:count]
             table[: len(kept), :, lane : lane + kept.shape[2]] = kept
-            lane += recorder.records[0].shape[1]
-        y, u = np.split(table.swapaxes(0, 1), [len(last.y)])
-        return times, y, u
+            lane += kept.shape[2]
+        return np.append(clock.start + np.arange(count) * (every * clock.dt), end), table.swapaxes(0, 1)

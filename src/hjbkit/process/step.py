@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, namespace
 from hjbkit.problem.model import Model
 
 SLACK = 1e-12
 """Share of the window by which a state may pass a face, so that rounding ends no path along it."""
+CONSTRAINT_SLACK = 1e-8
+"""The same for constraints, along which a policy in float32 must be able to slide."""
 
 
 class Event(IntEnum):
@@ -19,6 +22,9 @@ class Event(IntEnum):
     EXIT = 2
     OBSTACLE = 3
     CONSTRAINT = 4
+    STOP = 5
+    HORIZON = 6
+    UNDEFINED = 7
 
 
 class Arc(NamedTuple):
@@ -52,10 +58,13 @@ def margins(model: Model, y: Array) -> dict[Event, Array]:
         if model.has(region):
             level = model.level(region, y)
             found[event] = jnp.where(level == 0, -1e-300, level)  # the regions are closed
-    for event, kind in ((Event.EXIT, "exit"), (Event.CONSTRAINT, "constrain")):
+    for event, kind, slack in (
+        (Event.EXIT, "exit", SLACK),
+        (Event.CONSTRAINT, "constrain", CONSTRAINT_SLACK),
+    ):
         sides, axes, _ = space.faces(kind).nonzero()
         for side, axis in zip(sides, axes, strict=True):
-            depth = (1 - 2 * side) * (y[axis] - space.window[side, axis]) / space.width[axis] + SLACK
+            depth = (1 - 2 * side) * (y[axis] - space.window[side, axis]) / space.width[axis] + slack
             found[event] = jnp.minimum(found.get(event, jnp.inf), depth)
     return found
 
@@ -81,17 +90,20 @@ def has_ended(event: Array) -> Array:
 
 
 def is_blocked(event: Array) -> Array:
-    return event >= Event.OBSTACLE.value
+    return (event == Event.OBSTACLE.value) | (event == Event.CONSTRAINT.value)
 
 
-def flow(model: Model, y: Array, u: Array, dt: Array) -> tuple[Arc, Shape]:
-    """A classical Runge-Kutta step of the state and of its discounted reward, with `u` held."""
+def flow(model: Model, y: Array, u: Array, dt: Array, push: Array = 0.0) -> tuple[Arc, Shape]:
+    """A classical Runge-Kutta step of the state and of its discounted reward, with `u` held.
+
+    `push` is added to the drift.
+    """
 
     def stage(previous: Array, share: Array) -> tuple[Array, tuple[Array, Array]]:
-        point = y if share is None else y + share * dt * previous
-        control = model.control(point, u)
-        velocity = model.drift(point, control)
-        return velocity, (velocity, model.running(point, control))
+        point, now = (y, model) if share is None else (y + share * dt * previous, model.later(share * dt))
+        control = now.control(point, u)
+        velocity = now.drift(point, control) + push
+        return velocity, (velocity, now.running(point, control))
 
     if model.has("policy"):  # a loop, so that a large policy is compiled once
         _, ((v1, v2, v3, v4), (r1, r2, r3, r4)) = jax.lax.scan(stage, 0 * y, jnp.array([0, 0.5, 0.5, 1]))
@@ -108,26 +120,38 @@ def flow(model: Model, y: Array, u: Array, dt: Array) -> tuple[Arc, Shape]:
     half = 1 - lost
     annuity = jnp.where(model.discount_rate > 0, lost * (1 + half) / model.discount_rate, dt)
     mean = (r1 + 2 * half * (r2 + r3) + half**2 * r4) / (1 + 4 * half + half**2)
-    arc = Arc(end, dt, jnp.where(dt > 0, annuity * mean, 0), margin(model, end))
+    arc = Arc(end, dt, jnp.where(dt > 0, annuity * mean, 0), margin(model.later(dt), end))
     return arc, Shape(midpoint, v4, dt * jnp.abs(v1 - v2 - v3 + v4), jnp.abs(r1 - r2 - r3 + r4), jnp.abs(r2))
 
 
 def time_past_event(model: Model, y: Array, arc: Arc, shape: Shape) -> Array:
     """A time within the arc from `y` by which an event has happened; zero if none is seen.
 
-    It looks at the end, at the middle, and where a parabola through the margins is lowest, which
-    catches a path that only grazes a boundary.
+    It looks at the end, at the middle, and where a parabola or a V through the margins is lowest. That
+    catches a path that only grazes a boundary, or passes through a thin region.
     """
-    first, middle = margin(model, y), margin(model, shape.midpoint)
-    bend = first - 2 * middle + arc.margin
-    share = jnp.where(bend > 0, jnp.clip(0.5 + (first - arc.margin) / (4 * bend), 0, 1), 0.5)
-    bulge = 4 * (shape.midpoint - (y + arc.end) / 2)
-    lowest = margin(model, y + share * (arc.end - y + (1 - share) * bulge))
-    share = jnp.where(middle < 0, 0.5, jnp.where(arc.margin < 0, 1, jnp.where(lowest < 0, share, 0)))
-    return share * arc.duration
+    first, middle = margin(model, y), margin(model.later(arc.duration / 2), shape.midpoint)
+    bend, bulge = first - 2 * middle + arc.margin, 4 * (shape.midpoint - (y + arc.end) / 2)
+    shares = [jnp.where(bend > 0, jnp.clip(0.5 + (first - arc.margin) / (4 * bend), 0, 1), 0.5)]
+    if model.has("target") or model.has("obstacle"):
+        shares.append(kink_share(first, middle, arc.margin))
+    found = jnp.where(middle < 0, 0.5, jnp.where(arc.margin < 0, 1, 0))
+    for share in shares:
+        lowest = margin(model.later(share * arc.duration), y + share * (arc.end - y + (1 - share) * bulge))
+        found = jnp.where((lowest < 0) & ((found == 0) | (share < found)), share, found)
+    return found * arc.duration
 
 
-def locate(model: Model, y: Array, u: Array, bound: Array, precision: float) -> tuple[Arc, Array]:
+def kink_share(first: Array, middle: Array, last: Array) -> Array:
+    """Where in [0, 1] the tip of a symmetric V lies that has these values at 0, 1/2 and 1."""
+    xp = namespace(first, middle, last)
+    slope = 2 * (xp.maximum(first, last) - middle)
+    return xp.clip(0.5 + (first - last) / (2 * xp.where(slope > 0, slope, np.inf)), 0, 1)
+
+
+def locate(
+    model: Model, y: Array, u: Array, bound: Array, precision: float, push: Array = 0.0
+) -> tuple[Arc, Array]:
     """The arc from `y` to the first event within the time `bound`, and that event.
 
     The bracket shrinks by false position, nudged towards its middle so that both ends move, with a
@@ -144,27 +168,24 @@ def locate(model: Model, y: Array, u: Array, bound: Array, precision: float) -> 
         nudge = jnp.minimum(jnp.maximum(0.1 * width / bound, 1e-3), jnp.abs(0.5 - share))
         share = jnp.where(round_ % 4 == 3, 0.5, share + jnp.sign(0.5 - share) * nudge)
         time = jnp.where((round_ == 0) | (bound == 0), bound, before.duration + share * width)
-        trial, _ = flow(model, y, u, time)
+        trial, _ = flow(model, y, u, time, push)
         happened = trial.margin < 0
         return round_ + 1, select(happened, before, trial), select(happened | (round_ == 0), trial, after)
 
     zero = jnp.zeros_like(bound)
     start = Arc(y, zero, zero, margin(model, y))
     _, before, after = jax.lax.while_loop(unsettled, narrow, (0, start, start))
-    event = jnp.where(bound > 0, event_at(model, after.end), Event.NONE.value)
+    event = jnp.where(bound > 0, event_at(model.later(after.duration), after.end), Event.NONE.value)
     # A path stops short of an obstacle, whose edge is forbidden, and exactly on any other boundary.
     share = jnp.where(event == Event.OBSTACLE.value, 0, _crossing(before, after))
     share = jnp.where(event == Event.NONE.value, 1, share)  # a graze that the exact arc does not confirm
     arc = jax.tree.map(lambda a, b: jnp.where(share > 0, a + share * (b - a), a), before, after)
+    if model.has("target"):  # its payoff need only be defined inside it
+        outside = (event == Event.TARGET.value) & (model.later(arc.duration).level("target", arc.end) > 0)
+        arc = arc._replace(end=jnp.where(outside, after.end, arc.end))
     return arc._replace(reward=jnp.where(jnp.isinf(before.reward), before.reward, arc.reward)), event
 
 
 def _crossing(before: Arc, after: Arc) -> Array:
     drop = before.margin - after.margin
     return jnp.where(drop > 0, jnp.clip(before.margin / drop, 0, 1), 0)
-
-
-def gain(model: Model, arc: Arc, event: Array) -> Array:
-    """The arc's reward, with the exit payoff if `event` ends the path."""
-    payoff = jnp.exp(-model.discount_rate * arc.duration) * model.exit(arc.end)
-    return arc.reward + jnp.where(has_ended(event), payoff, 0)

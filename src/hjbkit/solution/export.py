@@ -10,24 +10,30 @@ if TYPE_CHECKING:
 
 
 def to_dataset(solution: "Solution") -> xr.Dataset:
-    space = solution.outline.space
-    along = [
-        np.exp(y) if log else y for y, log in zip(solution.representation.nodes(), space.logs, strict=True)
-    ]
-    x = np.stack(np.meshgrid(*along, indexing="ij"), axis=-1)
+    outline, found = solution.outline, solution.representation
+    space = outline.space
 
     def free(name: str) -> str:
         """An axis keeps its name, whatever it is called."""
         return free(name + "_") if name in space.names else name
 
-    variables = {
-        free("value"): (space.names, solution.value(x)),
-        free("error"): (space.names, solution.error(x)),
+    along = [np.exp(y) if log else y for y, log in zip(found.nodes(), space.logs, strict=True)]
+    coordinates = {
+        free("t"): found.times,
+        free("regime"): np.arange(space.regimes),
+        **dict(zip(space.names, along, strict=True)),
     }
-    if (shape := solution.outline.control_shape) != (0,):
+    t, regime, *_ = np.meshgrid(*coordinates.values(), indexing="ij", sparse=True)
+    where, dims = (np.stack(np.meshgrid(*along, indexing="ij"), axis=-1), t, regime), tuple(coordinates)
+    variables = {free("value"): (dims, solution.value(*where)), free("error"): (dims, solution.error(*where))}
+    if outline.control_shape != (0,):
         variables[free("policy")] = (
-            space.names + (free("control"),) * len(shape),
-            solution.policy.tabulated(x),
+            dims + (free("control"),) * len(outline.control_shape),
+            solution.policy.tabulated(*where),
         )
-    attributes = {"method": solution.report.method, "estimated_error": solution.report.error}
-    return xr.Dataset(variables, dict(zip(space.names, along, strict=True)), attributes)
+    if "stop" in outline.probes:
+        variables[free("should_stop")] = dims, solution.should_stop(*where)
+    dataset = xr.Dataset(
+        variables, coordinates, {"method": solution.report.method, "estimated_error": solution.report.error}
+    )
+    return dataset.squeeze([dim for dim in dims[:2] if dataset.sizes[dim] == 1], drop=True)

@@ -1,5 +1,6 @@
 """Figures of a solution: curves along one axis, maps over two."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,12 @@ from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError, unknown_word
+from hjbkit.problem.probing import tabulate
 from hjbkit.process.scales import scales
 from hjbkit.process.simulation import simulate
+from hjbkit.solution.queries import ask
 from hjbkit.solution.view import View
 
 if TYPE_CHECKING:
@@ -19,149 +23,169 @@ if TYPE_CHECKING:
 
 PANELS = ("value", "policy", "trajectories", "residual", "error")
 NEED_MODEL = ("trajectories", "residual")
-INK, ACCENT, INFINITE = "#1f3b57", "#c8442b", "#d9d9d9"
+INKS = ["#1f3b57", "#c8442b", "#2e8b57", "#b8860b", "#6a4c93"]
+INFINITE = "#d9d9d9"
+STOP = -1
+"""The part of the policy that says where to stop, beside the components of the control."""
 
 
-def draw(solution: "Solution", panels: Sequence[str], at: Mapping[str, float] | None) -> Figure:
+def policy_parts(solution: "Solution") -> list[int]:
+    return [
+        *range(int(np.prod(solution.outline.control_shape))),
+        *[STOP] * ("stop" in solution.outline.probes),
+    ]
+
+
+def draw(
+    solution: "Solution", panels: Sequence[str], at: Mapping[str, float] | None, t: float, regime: int | None
+) -> Figure:
     for panel in panels:
         if panel not in PANELS:
             raise unknown_word("A panel", panel, PANELS)
-        if panel in NEED_MODEL and solution.problem is None:
-            raise ProblemError(f"The {panel} panel needs the model's code: use hk.load(path, problem).")
-    view, controls = View.of(solution.outline.states, at or {}), int(np.prod(solution.outline.control_shape))
-    solution.value(view.anchor)  # refuses a slice outside the window before a figure is opened
-    panels = panels or [panel for panel in PANELS[:4] if solution.problem or panel not in NEED_MODEL]
-    jobs = [(panel, k) for panel in panels for k in range(controls if panel == "policy" else 1)]
-    if not jobs:
-        raise ProblemError("This problem has no controls, so there is no policy to draw.")
-    columns = len(jobs) if len(jobs) < 4 else 2 if len(jobs) == 4 else 3
-    rows = -(-len(jobs) // columns)
+        if panel in NEED_MODEL:
+            solution.require_problem(panel)
+    view = View.of(solution.outline, at or {}, t, regime)
+    solution.value(
+        view.anchor, t, view.regimes[0]
+    )  # refuses a slice outside the window before a figure is opened
+    painters: list[Callable[..., str]] = []
+    for panel in panels or [panel for panel in PANELS[:4] if solution.problem or panel not in NEED_MODEL]:
+        parts = [functools.partial(_policy, part=part) for part in policy_parts(solution)]
+        painters += parts if panel == "policy" else [_PAINTERS[panel]]
+    if not painters:
+        raise ProblemError("This problem has nothing to choose, so there is no policy to draw.")
+    columns = len(painters) if len(painters) < 4 else 2 if len(painters) == 4 else 3
+    rows = -(-len(painters) // columns)
     figure = plt.figure(figsize=(5 * columns, 3.9 * rows), layout="constrained")
-    for place, (panel, k) in enumerate(jobs, start=1):
+    for place, paint in enumerate(painters, start=1):
         axes = figure.add_subplot(rows, columns, place)
         _label_axes(axes, view)
-        title = _PAINTERS[panel](axes, solution, view, *([k] if panel == "policy" else []))
-        axes.set_title(title + view.caption, loc="left", fontsize=11, parse_math=False)
+        axes.set_title(paint(axes, solution, view) + view.caption, loc="left", fontsize=11, parse_math=False)
     return figure
 
 
 def _value(axes: Axes, solution: "Solution", view: View) -> str:
-    name = "value" if solution.outline.sign > 0 else "cost"
-    x, value = _sample(view, solution.value)
-    mesh = _field(axes, view, x, value, name, cmap="viridis")
-    if mesh is not None:
-        _contours(axes, view, x, value, "white")
+    name, value = "value" if solution.outline.sign > 0 else "cost", view.sample(solution.value)
+    _field(axes, view, value, name, cmap="viridis")
+    if view.is_map:
+        _contours(axes, solution, view, value[0], "white")
     elif np.isfinite(solution.report.error):
-        error = np.ma.masked_invalid(solution.error(x))
-        axes.fill_between(
-            x[:, view.shown[0]], value - error, value + error, color=INK, alpha=0.2, linewidth=0
-        )
-    return name.capitalize() + (", infinite in grey" if mesh is not None and np.ma.is_masked(value) else "")
-
-
-def _policy(axes: Axes, solution: "Solution", view: View, component: int) -> str:
-    x, value = _sample(view, solution.value)
-    u = np.ma.array(solution.policy.tabulated(x).reshape(*value.shape, -1)[..., component], mask=value.mask)
-    name = f"u[{component}]" if solution.outline.control_shape else "u"
-    levels = np.unique(u.compressed())
-    if len(view.shown) == 2 and 0 < len(levels) <= 9:
-        palette = plt.get_cmap("coolwarm")(np.linspace(0.1, 0.9, len(levels)))
-        rank = np.ma.array(np.searchsorted(levels, u.data), mask=u.mask)
-        mesh = _field(
-            axes, view, x, rank, name, cmap=colors.ListedColormap(palette), vmin=-0.5, vmax=len(levels) - 0.5
-        )
-        mesh.colorbar.set_ticks(range(len(levels)), labels=[f"{level:.4g}" for level in levels])
-    else:
-        _field(axes, view, x, u, name, cmap="coolwarm")
-    return "Policy"
-
-
-def _trajectories(axes: Axes, solution: "Solution", view: View) -> str:
-    problem = solution.problem
-    assert problem is not None
-    flat = len(view.shown) == 1
-    starts = view.mesh(10 if flat else 4, inset=True).reshape(-1, len(view.states))
-    starts = starts[np.isfinite(solution.value(starts))]
-    if not flat:
-        x, value = _sample(view, solution.value)
-        _contours(axes, view, x, value, "0.75")
-        axes.contourf(*_coordinates(view, x), 1.0 * value.mask, [0.5, 1.5], colors=[INFINITE])
-    if not len(starts):
-        return "No finite values to start from"
-    duration = (3 if flat else 8) * scales(problem.model).crossing_time
-    paths = simulate(problem, solution.policy, starts, duration=duration)
-    assert paths.states is not None and paths.times is not None
-    for states, ended_by in zip(paths.states[:, 0], paths.ended_by[:, 0], strict=True):
-        line = states[:, view.shown] if not flat else np.column_stack([states[:, view.shown[0]], paths.times])
-        line = line[: 2 + np.flatnonzero(np.r_[True, np.diff(states, axis=0).any(axis=1)][1:]).max(initial=0)]
-        axes.plot(*_cut_at_wraps(line, view).T, color=INK, linewidth=1)
-        axes.plot(*line[0], "o", color=INK, markersize=3.5)
-        if ended_by != "duration":
-            axes.plot(
-                *line[-1],
-                "o",
-                color=ACCENT,
-                markersize=3.5,
-                clip_on=not flat and bool(view.caption),
-                zorder=3,
+        for curve, error in zip(value, view.sample(solution.error), strict=True):
+            axes.fill_between(
+                *view.coordinates, curve - error, curve + error, color=INKS[0], alpha=0.2, linewidth=0
             )
-    if flat:
+    return name.capitalize() + (", infinite in grey" if view.is_map and np.ma.is_masked(value) else "")
+
+
+def _policy(axes: Axes, solution: "Solution", view: View, part: int) -> str:
+    value, name = view.sample(solution.value), f"u[{part}]" if solution.outline.control_shape else "u"
+    u = view.sample(solution.should_stop if part == STOP else solution.policy.tabulated)
+    u = np.ma.array(u.data.reshape(*value.shape, -1)[..., part], mask=value.mask)
+    levels = np.unique(u.compressed())
+    labels = [("go on", "stop")[int(level)] if part == STOP else f"{level + 0:.4g}" for level in levels[:10]]
+    if view.is_map and 0 < len(levels) <= 9:
+        palette = colors.ListedColormap(plt.get_cmap("coolwarm")(np.linspace(0.1, 0.9, len(levels))))
+        rank = np.ma.array(np.searchsorted(levels, u.data), mask=u.mask)
+        bar = _field(axes, view, rank, name * (part != STOP), cmap=palette, vmin=-0.5, vmax=len(levels) - 0.5)
+        bar.set_ticks(range(len(levels)), labels=labels)
+    else:
+        _field(axes, view, u, name * (part != STOP), cmap="coolwarm")
+        if part == STOP:
+            axes.set_yticks(levels, labels=labels)
+    return "Stopping rule" if part == STOP else "Policy"
+
+
+@float64
+def _trajectories(axes: Axes, solution: "Solution", view: View) -> str:
+    problem = solution.require_problem("trajectories")
+    random = problem.model.has("diffusion")
+    starts = view.mesh(2 if view.is_map and random else 4 if view.is_map or random else 10).reshape(
+        -1, len(view.anchor)
+    )
+    regimes = np.resize(view.regimes, len(starts))
+    feasible = np.isfinite(solution.value(starts, view.t, regimes))
+    if view.is_map:
+        value = view.sample(solution.value)[0]
+        _contours(axes, solution, view, value, "0.75")
+        axes.contourf(*view.coordinates, 1.0 * value.mask, [0.5, 1.5], colors=[INFINITE])
+    if not feasible.any():
+        return "No finite values to start from"
+    model = problem.closed_loop(solution.policy) if problem.model.continuous else problem.model
+    duration = min(
+        (8 if view.is_map else 3) * scales(model).crossing_time, 5 / max(problem.objective.rate, 1e-300)
+    )
+    paths = simulate(
+        problem, solution.policy, starts[feasible], duration=duration, t=view.t, regime=regimes[feasible]
+    )
+    assert paths.states is not None and paths.times is not None
+    for k, (states, end, ended_by) in enumerate(
+        zip(paths.states[:, 0], paths.end_time[:, 0], paths.ended_by[:, 0], strict=True)
+    ):
+        line = (
+            states[:, view.shown]
+            if view.is_map
+            else np.column_stack([states[:, view.shown[0]], paths.times.clip(max=end)])
+        )
+        ink = INKS[k % len(INKS)] if random else INKS[0]
+        axes.plot(*_cut_at_wraps(line, view).T, color=ink, linewidth=0.6 if random else 1)
+        axes.plot(*line[0], "o", color=ink, markersize=3.5)
+        if ended_by != "duration":
+            axes.plot(*line[-1], "o", color=INKS[1], markersize=3.5, zorder=3)
+    if not view.is_map:
         axes.set_ylabel("time")
     return "Trajectories"
 
 
 def _residual(axes: Axes, solution: "Solution", view: View) -> str:
-    x, residual = _sample(view, solution.residual)
-    limit = np.quantile(np.abs(residual.compressed()), 0.98) or 1.0
-    _field(axes, view, x, residual, "residual", extend="both", cmap="RdBu_r", vmin=-limit, vmax=limit)
+    residual = view.sample(solution.residual)
+    limit = (
+        max(np.quantile(np.abs(residual.data), 0.98), 1e-9 * np.ptp(view.sample(solution.value).data)) or 1.0
+    )
+    _field(axes, view, residual, "residual", extend="both", cmap="RdBu_r", vmin=-limit, vmax=limit)
     return "HJB residual"
 
 
 def _error(axes: Axes, solution: "Solution", view: View) -> str:
-    _field(axes, view, *_sample(view, solution.error), "absolute error", cmap="magma_r")
+    _field(axes, view, view.sample(solution.error), "absolute error", cmap="magma_r")
     return "Estimated error"
 
 
-_PAINTERS: dict[str, Callable[..., str]] = dict(
-    zip(PANELS, (_value, _policy, _trajectories, _residual, _error), strict=True)
-)
-
-
-def _sample(view: View, query: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ma.MaskedArray]:
-    x = view.mesh(801 if len(view.shown) == 1 else 321)
-    result = query(x)
-    return x, np.ma.array(np.nan_to_num(result, posinf=0, neginf=0), mask=~np.isfinite(result))
-
-
-def _coordinates(view: View, x: np.ndarray) -> np.ndarray:
-    return np.moveaxis(x[..., view.shown], -1, 0)
+_PAINTERS = {"value": _value, "trajectories": _trajectories, "residual": _residual, "error": _error}
 
 
 def _field(
-    axes: Axes,
-    view: View,
-    x: np.ndarray,
-    field: np.ndarray,
-    name: str,
-    extend: str = "neither",
-    **colouring: Any,
+    axes: Axes, view: View, by_regime: np.ndarray, name: str, extend: str = "neither", **colouring: Any
 ) -> Any:
-    """A curve, or a map with its colour bar."""
-    if len(view.shown) == 1:
-        axes.plot(*_coordinates(view, x), field, color=INK, linewidth=1.5)
-        axes.set_ylabel(name)
-        return None
-    axes.set_facecolor(INFINITE)
-    mesh = axes.pcolormesh(*_coordinates(view, x), field, shading="nearest", rasterized=True, **colouring)
-    axes.figure.colorbar(mesh, ax=axes, label=name, extend=extend)
-    return mesh
+    """Curves, or a map; gives its colour bar."""
+    if view.is_map:
+        axes.set_facecolor(INFINITE)
+        mesh = axes.pcolormesh(
+            *view.coordinates, by_regime[0], shading="nearest", rasterized=True, **colouring
+        )
+        return axes.figure.colorbar(mesh, ax=axes, label=name, extend=extend)
+    for k, (regime, curve) in enumerate(zip(view.regimes, by_regime, strict=True)):
+        axes.plot(
+            *view.coordinates, curve, color=INKS[k % len(INKS)], linewidth=1.5, label=f"regime {regime}"
+        )
+    axes.set_ylabel(name)
+    if np.ma.ptp(by_regime) < 0.02 * np.abs(by_regime).max():  # a constant should look like one
+        axes.set_ylim(np.sort(by_regime.mean() * np.array([0.9, 1.1])))
+    if len(view.regimes) > 1:
+        axes.legend(frameon=False)
+    return None
 
 
-def _contours(axes: Axes, view: View, x: np.ndarray, value: np.ma.MaskedArray, colour: str) -> None:
+def _contours(axes: Axes, solution: "Solution", view: View, value: np.ma.MaskedArray, colour: str) -> None:
     if value.count() and np.ma.ptp(value) > 0:
         axes.contour(
-            *_coordinates(view, x), value, 12, colors=colour, linewidths=0.5, alpha=0.7, linestyles="solid"
+            *view.coordinates, value, 12, colors=colour, linewidths=0.5, alpha=0.7, linestyles="solid"
         )
+    if solution.problem and (model := solution.problem.model).has("target"):
+        level = view.sample(
+            functools.partial(ask, view.outline, lambda s: tabulate(model, ["target"], s)["target"])
+        )[0]
+        if level.min() < 0 < level.max():
+            axes.contour(*view.coordinates, level, [0], colors=INKS[1], linewidths=1)
 
 
 def _label_axes(axes: Axes, view: View) -> None:
@@ -169,7 +193,7 @@ def _label_axes(axes: Axes, view: View) -> None:
         axes.set(**{f"{side}scale": axis.scale, f"{side}lim": (axis.low, axis.high)})
         if axis.scale == "linear":
             getattr(axes, f"{side}axis").get_major_locator().set_params(nbins=6)
-        getattr(axes, f"set_{side}label")(axis.name, parse_math=False)
+        getattr(axes, f"set_{side}label")(axis.name, parse_math=False)  # a dollar sign is a dollar sign
 
 
 def _cut_at_wraps(line: np.ndarray, view: View) -> np.ndarray:

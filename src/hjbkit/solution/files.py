@@ -34,11 +34,15 @@ def write(solution: "Solution", path: str | os.PathLike[str]) -> None:
     outline, path = solution.outline, Path(path).expanduser().resolve()
     variables = solution.representation.variables(outline.sign)
     variables["probe_states"] = ("axis", "probe"), outline.probe_states
-    variables |= {f"probe_{name}": ((f"{name}_entry",), numbers) for name, numbers in outline.probes.items()}
+    variables |= {
+        _probe_name(name): ((f"{_probe_name(name)}_entry",), numbers)
+        for name, numbers in outline.probes.items()
+    }
     description = {
         "states": [dataclasses.asdict(axis) for axis in outline.states],
         "control_shape": outline.control_shape,
         "sign": outline.sign,
+        "regimes": outline.regimes,
         "probes": list(outline.probes),
         "evaluated": solution.evaluated,
         "report": dataclasses.asdict(solution.report),
@@ -92,11 +96,17 @@ def read(path: str | os.PathLike[str]) -> Stored:
         tuple(Axis(**axis) for axis in description["states"]),
         tuple(description["control_shape"]),
         description["sign"],
+        description["regimes"],
+        arrays["probe_horizon"].item(),
         arrays["probe_states"],
-        {name: arrays[f"probe_{name}"] for name in description["probes"]},
+        {name: arrays[_probe_name(name)] for name in description["probes"]},
     )
     report = Report(**description["report"] | {"points": tuple(description["report"]["points"])})
     return Stored(dataset.attrs["kind"], arrays, outline, report, description["evaluated"])
+
+
+def _probe_name(name: str) -> str:
+    return "probe_" + name.replace(".", "_")
 
 
 def _native(variable: xr.Variable) -> np.ndarray:

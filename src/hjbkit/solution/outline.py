@@ -7,7 +7,7 @@ import numpy as np
 
 from hjbkit.arrays import float64
 from hjbkit.problem.axis import Axis
-from hjbkit.problem.probing import probe
+from hjbkit.problem.probing import probe, scattered
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.space import Space
 
@@ -19,6 +19,8 @@ class Outline:
     states: tuple[Axis, ...]
     control_shape: tuple[int, ...]
     sign: float
+    regimes: int
+    horizon: float
     probe_states: np.ndarray  # (d, count), in the solvers' coordinates
     probes: dict[str, np.ndarray]  # the problem's numbers, and its functions' results at those states
 
@@ -32,15 +34,17 @@ class Outline:
             probe_states = np.hstack([inside, around])
         probes = {
             "discount_rate": model.discount_rate,
-            "controls": model.choices,
-            **probe(model, probe_states),
+            "horizon": model.horizon,
+            **probe(model, scattered(model, probe_states)),
         }
+        probes["controls"] = probes.pop("u")
         flat = {name: np.ravel(np.asarray(numbers)) for name, numbers in probes.items() if np.size(numbers)}
-        return cls(tuple(problem.states), problem.control_shape, problem.objective.sign, probe_states, flat)
+        numbers = problem.objective.sign, space.regimes, float(model.horizon)
+        return cls(tuple(problem.states), problem.control_shape, *numbers, probe_states, flat)
 
     @functools.cached_property
     def space(self) -> Space:
-        return Space.of(self.states)
+        return Space.of(self.states, self.regimes)
 
     def difference(self, problem: Problem) -> str | None:
         """The name of a part in which `problem` is not the outlined one."""

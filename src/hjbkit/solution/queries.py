@@ -11,7 +11,8 @@ import numpy as np
 from hjbkit.arrays import Array, is_traced
 from hjbkit.errors import ProblemError
 from hjbkit.problem.problem import Problem
-from hjbkit.problem.space import Space, static
+from hjbkit.problem.reading import read
+from hjbkit.problem.space import Space, State, static
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.representation import Representation
 
@@ -20,29 +21,28 @@ BLOCK = 2**15
 
 
 def ask(
-    space: Space,
-    query: Callable[[Array], Array],
+    outline: Outline,
+    query: Callable[[State], Array],
     x: Any,
+    t: Any,
+    regime: Any,
     shape: tuple[int, ...] = (),
     past_open: bool = False,
 ) -> Any:
-    """Apply `query`, which gives `shape` per lane, to the states `x`."""
+    """Apply `query`, which gives `shape` per lane, to the user's states."""
     dtype = jnp.result_type(float)
     result: Array
     with jax.enable_x64(True):
-        y, batch, inside = space.read(x, past_open)
-        if is_traced(y):
-            result = jnp.where(inside, query(y), jnp.nan).astype(dtype)
-        elif y.size:
-            result = np.concatenate(
-                [query(y[:, k : k + BLOCK]) for k in range(0, y.shape[1], BLOCK)], axis=-1
-            )
+        state, batch, inside = read(outline.space, outline.horizon, x, t, regime, past_open)
+        if is_traced(*state):
+            result = jnp.where(inside, query(state), jnp.nan).astype(dtype)
         else:
-            result = np.empty(0)
+            blocks = [query(state.take(slice(k, k + BLOCK))) for k in range(0, len(state.t), BLOCK)]
+            result = np.concatenate(blocks, axis=-1) if blocks else np.empty(0)
         return result.T.reshape((*batch, *shape))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Policy:
     """The control at each state. Past an open face it answers from the padding, then from its edge."""
 
@@ -50,28 +50,35 @@ class Policy:
     representation: Representation
 
     def __call__(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
-        outline = self.outline
-        return ask(outline.space, self.representation.control, x, outline.control_shape, past_open=True)
+        return ask(self.outline, self.representation.control, x, t, regime, self.outline.control_shape, True)
 
-    def tabulated(self, x: Any) -> np.ndarray:
-        """The control of the nearest node, which is all that a file knows without the model."""
-        outline = self.outline
+    def tabulated(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
+        """The control from the table alone, which is all that a file knows without the model."""
         return ask(
-            outline.space, self.representation.tabulated_control, x, outline.control_shape, past_open=True
+            self.outline,
+            self.representation.tabulated_control,
+            x,
+            t,
+            regime,
+            self.outline.control_shape,
+            True,
         )
 
-    def normal_form(self, problem: Problem) -> Any:
-        """As a model function of `problem`, which need not be the one that was solved."""
-        own, other = (
-            (len(self.outline.states), self.outline.control_shape),
-            (len(problem.states), problem.control_shape),
-        )
+    def normal_form(self, problem: Problem) -> dict[str, Any]:
+        """The policy and its stopping rule as model functions of `problem`, which may be a variant."""
+        outline, found = self.outline, self.representation
+        own = len(outline.states), outline.regimes, outline.control_shape
+        other = len(problem.states), problem.space.regimes, problem.control_shape
         if own != other:
             raise ProblemError(
-                f"This policy is for {own[0]} states and controls of shape {own[1]}, but the problem has "
-                f"{other[0]} and {other[1]}."
+                "This policy is for {} states, {} regimes and controls of shape {}, but the problem has "
+                "{}, {} and {}.".format(*own, *other)
             )
-        return jax.device_put(_Feedback(self.outline.space, self.representation.law, frozenset()))
+        laws = {"policy": found.law, "stop rule": found.stop_law if problem.model.has("stop") else None}
+        uses = frozenset(["t"] if outline.horizon < np.inf else [])
+        return {
+            name: jax.device_put(_Feedback(outline.space, law, uses)) for name, law in laws.items() if law
+        }
 
 
 @jax.tree_util.register_dataclass
@@ -81,5 +88,5 @@ class _Feedback:
     law: Any
     uses: frozenset[str] = static()
 
-    def __call__(self, x: Array, u: Array) -> Array:
-        return self.law(self.space.confine(self.space.from_user(x)))
+    def __call__(self, x: Array, u: Array, t: Array, regime: Array) -> Array:
+        return self.law(State.of(self.space.confine(self.space.from_user(x)), t, regime))

@@ -14,11 +14,14 @@ class Report:
     points: tuple[int, ...] = ()
     """Nodes on each axis of the window."""
     order: float | None = None
-    """The order of convergence that was measured on the last three grids."""
+    """The order of convergence that was measured on the last four grids."""
     truncation: float = 0.0
     """The part of `error` that is due to cutting off open faces."""
     infinite_share: float = 0.0
     """The share of the window in which the value is infinite."""
+
+    undecided_share: float = 0.0
+    """The share on which the last two grids disagree about that."""
 
     def __str__(self) -> str:
         rows = {"method": self.method}
@@ -32,6 +35,8 @@ class Report:
             rows["from open faces"] = f"{self.truncation:.1e}"
         if self.order is not None:
             rows["measured order"] = f"{self.order:.1f}"
-        if self.infinite_share:
-            rows["infinite value"] = f"on {self.infinite_share:.1%} of the window"
+        if self.infinite_share or self.undecided_share:
+            rows["infinite value"] = (
+                f"on {self.infinite_share:.1%} of the window, give or take {self.undecided_share:.1%}"
+            )
         return "\n".join(f"{name:<17}{text}" for name, text in rows.items())

@@ -6,13 +6,14 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from hjbkit.arrays import Array, hot_loop, is_traced, map_lanes
+from hjbkit.problem.space import State
 
 Variables: TypeAlias = dict[str, tuple[tuple[str, ...], np.ndarray]]
 """Named arrays with named dimensions, as a file holds them."""
 
 
 class Representation(Protocol):
-    """Queries take a batch (d, lanes), traced or not."""
+    """Queries take a batch, traced or not."""
 
     @property
     def kind(self) -> str:
@@ -22,16 +23,31 @@ class Representation(Protocol):
     def law(self) -> Any:
         """The policy as a JAX pytree that maps a traced batch to controls (m, lanes)."""
 
-    def value(self, y: Array) -> Array: ...
+    @property
+    def stop_law(self) -> Any:
+        """The same for `stops`, or None without stopping."""
 
-    def gradient(self, y: Array) -> Array: ...
+    @property
+    def times(self) -> np.ndarray:
+        """The times at which it is best tabulated."""
 
-    def error(self, y: Array) -> Array: ...
+    def value(self, state: State) -> Array: ...
 
-    def control(self, y: Array) -> Array: ...
+    def gradient(self, state: State) -> Array: ...
 
-    def tabulated_control(self, y: Array) -> Array:
+    def curvature(self, state: State) -> Array: ...
+
+    def rate(self, state: State) -> Array:
+        """The value's derivative in time."""
+
+    def error(self, state: State) -> Array: ...
+
+    def control(self, state: State) -> Array: ...
+
+    def tabulated_control(self, state: State) -> Array:
         """The control as far as it is known without the model's code."""
+
+    def stops(self, state: State) -> Array: ...
 
     def nodes(self) -> list[np.ndarray]:
         """Where along each axis of the window it is best tabulated."""
@@ -40,10 +56,10 @@ class Representation(Protocol):
         """What to store, with values in the user's `sign`."""
 
 
-def apply_law(law: Any, y: Array) -> Array:
-    return law(y) if is_traced(y) else map_lanes(functools.partial(_compiled_law, law), y)
+def apply_law(law: Any, state: State) -> Array:
+    return law(state) if is_traced(*state) else map_lanes(functools.partial(_compiled_law, law), state)
 
 
 @hot_loop
-def _compiled_law(law: Any, y: Array) -> Array:
-    return law(y)
+def _compiled_law(law: Any, state: State) -> Array:
+    return law(state)

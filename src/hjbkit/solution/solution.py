@@ -1,21 +1,24 @@
 """The one result type of every solver."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
-from hjbkit.arrays import Array, float64, map_lanes, namespace
+from hjbkit.arrays import Array, float64
 from hjbkit.errors import ProblemError
+from hjbkit.problem.normal_form import require_timeless
 from hjbkit.problem.problem import Problem, require_problem
-from hjbkit.process.hamiltonian import residual
+from hjbkit.problem.space import State
+from hjbkit.process.scales import scales
 from hjbkit.solution.candidate import Candidate
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.queries import Policy, ask
 from hjbkit.solution.report import Report
 from hjbkit.solution.representation import Representation
+from hjbkit.solution.residual import residual
 
 if TYPE_CHECKING:
     import xarray
@@ -50,50 +53,62 @@ class Solution:
     @float64
     def from_function(cls, problem: Problem, value: Callable[..., Any]) -> "Solution":
         """Wrap a candidate `value(x)`, written like a model function. Its policy is the greedy one."""
-        candidate = Candidate(require_problem(problem).model, problem.bind("value", value))
+        functions = {"value": require_problem(problem).binder.bind("value", value)}
+        require_timeless(problem.model, functions)
+        candidate = Candidate(problem.model.with_functions(functions), scales(problem.model).crossing_time)
         return cls(problem, candidate, Report(method="given function", size=0, seconds=0.0, error=np.inf))
 
     def value(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The value; infinitely bad where no path is feasible or every path costs without end."""
-        return ask(self.outline.space, lambda y: self.outline.sign * self.representation.value(y) + 0.0, x)
+        return ask(
+            self.outline,
+            lambda state: self.outline.sign * self.representation.value(state) + 0.0,
+            x,
+            t,
+            regime,
+        )
 
     def gradient(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The value's gradient, (..., d); zero where the value is infinite."""
-        space = self.outline.space
+        outline = self.outline
 
-        def query(y: Array) -> Array:
-            return self.outline.sign * self.representation.gradient(y) / space.stretch(y)
+        def query(state: State) -> Array:
+            return outline.sign * self.representation.gradient(state) / outline.space.stretch(state.y)
 
-        return ask(space, query, x, (space.dim,))
+        return ask(outline, query, x, t, regime, (outline.space.dim,))
 
     def error(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The estimated absolute error of `value`."""
-        return ask(self.outline.space, self.representation.error, x)
+        return ask(self.outline, self.representation.error, x, t, regime)
 
     def residual(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """What is left of the HJB equation; zero in the target and where the value is infinite."""
-        model, found = self._model("residual"), self.representation
+        model = self.require_problem("residual").model
+        with jax.ensure_compile_time_eval():
+            crossing_time = scales(model).crossing_time
 
-        def query(y: Array) -> Array:
-            value = found.value(y)
-            u = found.tabulated_control(y) if self.evaluated else None
-            left = map_lanes(functools.partial(residual, model), y, value, found.gradient(y), u)
-            return namespace(y).where(value > -np.inf, self.outline.sign * left, 0)
+        def query(state: State) -> Array:
+            return self.outline.sign * residual(
+                model, self.representation, state, crossing_time, self.evaluated
+            )
 
-        return ask(self.outline.space, query, x)
+        return ask(self.outline, query, x, t, regime)
 
     def should_stop(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
-        """Whether to stop at will, which a problem without a `stop` payoff never does."""
-        return ask(self.outline.space, lambda y: 0 * y[0], x) > 0
+        """Whether to take the `stop` payoff now. Like the policy, it answers past open faces too."""
+        return ask(self.outline, self.representation.stops, x, t, regime, past_open=True) > 0
 
-    def plot(self, *panels: str, at: Mapping[str, float] | None = None) -> "Figure":
+    def plot(
+        self, *panels: str, at: Mapping[str, float] | None = None, t: float = 0.0, regime: int | None = None
+    ) -> "Figure":
         """Draw panels among "value", "policy", "trajectories", "residual" and "error".
 
-        Above two dimensions, `at` gives the values of the axes to hold fixed, by name.
+        Above two dimensions, `at` gives the values of the axes to hold fixed, by name. A map shows
+        the time `t` and one `regime`; curves show all regimes unless one is named.
         """
         from hjbkit.solution.figures import draw
 
-        return draw(self, panels, at)
+        return draw(self, panels, at, t, regime)
 
     def to_xarray(self) -> "xarray.Dataset":
         """The value, its error and the policy on the window's nodes, with the axes as coordinates."""
@@ -111,7 +126,7 @@ class Solution:
         names, report = ", ".join(self.outline.space.names), self.report
         return f"<hjbkit.Solution over {names}: {report.method}, error {report.error:.1e}>"
 
-    def _model(self, need: str) -> Any:
+    def require_problem(self, need: str) -> Problem:
         if self.problem is None:
             raise ProblemError(f"`{need}` needs the model's code. Pass the problem: hk.load(path, problem).")
-        return self.problem.model
+        return self.problem

@@ -17,9 +17,12 @@ def solve(problem: Problem, solver: Grid | None = None) -> Solution:
 
 
 @float64
-def evaluate(problem: Problem, policy: Any, solver: Grid | None = None) -> Solution:
-    """The value of a given policy: `solution.policy`, a model function of the state, or a constant."""
-    model = require_problem(problem).model.following(problem.bind_policy(policy))
+def evaluate(problem: Problem, policy: Any, solver: Grid | None = None, *, stop: Any = None) -> Solution:
+    """The value of a given policy: `solution.policy`, a model function of the state, or a constant.
+
+    `stop(x)` is true where to stop. Without it, a solution's policy stops by its own rule, and any other never.
+    """
+    model = require_problem(problem).closed_loop(policy, stop)
     require_defined(model, landmarks(model))
     return _solver(solver).run(problem, model)
 

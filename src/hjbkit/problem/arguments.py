@@ -1,11 +1,12 @@
-"""Checks of the numbers that users pass."""
+"""Checks of the arguments that users pass."""
 
+import dataclasses
 import operator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from hjbkit.errors import ProblemError
+from hjbkit.errors import ProblemError, unknown_word
 
 
 def as_array(what: str, value: Any) -> np.ndarray:
@@ -42,3 +43,13 @@ def as_count(what: str, value: Any, least: int = 1) -> int:
     if count < least:
         raise ProblemError(f"{what} must be at least {least}, not {count}.")
     return count
+
+
+class KnownKeywords:
+    """Gives a dataclass a helpful error for a misspelt keyword."""
+
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(cls) if field.init]  # type: ignore[arg-type]
+        for keyword in keywords.keys() - known:
+            raise unknown_word(f"A keyword of `{cls.__name__}`", keyword, known)
+        return super().__new__(cls)

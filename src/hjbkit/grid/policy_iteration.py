@@ -1,0 +1,155 @@
+"""Howard's iteration for one implicit equation of the upwind scheme: a steady state, or a time step."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from hjbkit.arrays import Array
+from hjbkit.errors import ConvergenceError, ProblemError
+from hjbkit.grid import stencils
+from hjbkit.grid.generator import Coefficients
+from hjbkit.grid.level import window_spread
+from hjbkit.grid.linear import Inverse
+from hjbkit.grid.upwind import System, Upwind
+from hjbkit.problem.probing import describe
+
+PATIENCE = 6
+"""Rounds without progress after which the nodes that still move fall back to the monotone scheme."""
+
+
+class Terms(NamedTuple):
+    """The equation is H(V) + source = decay * V."""
+
+    decay: Array
+    source: Array = 0.0
+
+
+class Solved(NamedTuple):
+    values: np.ndarray  # zero at dead nodes
+    process: Coefficients
+    system: System
+
+
+@dataclass
+class PolicyIteration:
+    upwind: Upwind
+    pace: float
+    """A rate that is typical of the problem: of discounting, if there is any."""
+    undamped: bool = False
+    """Whether there is too little discount to keep a wrong plan's values near the right ones."""
+    inverse: Inverse = field(default_factory=Inverse)
+    """Kept from one equation to the next, since its factors precondition similar ones."""
+
+    def first_values(self, terms: Terms) -> np.ndarray:
+        zero = np.zeros(self.upwind.size)
+        return self._evaluate(
+            self.upwind.stillest(), self._nowhere(), zero, Terms(max(terms.decay, self.pace)), 1.0
+        ).values
+
+    def solve(
+        self,
+        values: np.ndarray,
+        terms: Terms,
+        precision: float,
+        smooth_terms: Terms | None,
+        least_rounds: int = 1,
+    ) -> Solved:
+        """Iterate from `values`. Nodes where they are smooth get high order and `smooth_terms`, if given."""
+        upwind, lattice = self.upwind, self.upwind.lattice
+        allowed = self._nowhere() | (smooth_terms is not None)
+        best, stalled = np.inf, 0
+        for round_ in range(300 + 4 * int(lattice.cells.max() ** 0.5)):
+            centre, scale = window_spread(lattice, np.where(upwind.dead, -np.inf, values))
+            smooth = allowed & upwind.clear & stencils.smoothness(upwind.stencils, values, scale)
+            process, runaway = upwind.best(values, smooth, self.pace)
+            smooth &= upwind.clear & ~runaway
+            if round_ > 1:  # from now on nodes only ever fall back, so the iteration cannot cycle
+                allowed = smooth
+            now = terms
+            if smooth_terms is not None and smooth_terms is not terms:
+                gentle = (smooth | upwind.on_face.any(axis=0)).all(axis=0)
+                now = Terms(*(np.where(gentle, *pair) for pair in zip(smooth_terms, terms, strict=True)))
+            stake = scale + np.abs(values - centre)
+            if self.undamped:
+                now = self._braked(
+                    process, smooth, values, now, 4 * stake / lattice.cells.max() * 1.5 ** min(round_, 80)
+                )
+            solved = self._evaluate(process, smooth, values, now, stake)
+            moves = np.where(upwind.dead, 0, np.abs(solved.values - values) - 1e-12 * np.abs(values)) / stake
+            moves *= self._relevance
+            values, change = solved.values, moves.max()
+            import os
+
+            if os.environ.get("D"):
+                k = moves.argmax()
+                print(
+                    upwind.size,
+                    round_,
+                    f"{change:.1e}",
+                    k,
+                    values[k],
+                    process.control[:, k],
+                    runaway.sum(),
+                    (~smooth).sum(),
+                )
+            if not np.isfinite(change):
+                break
+            if change <= precision and round_ + 1 >= least_rounds and self.inverse.converged:
+                self._require_bounded(runaway & (solved.system.duration > 0))
+                return solved
+            best, stalled = (change, 0) if change < best / 2 else (best, stalled + 1)
+            if stalled >= PATIENCE and allowed.any():
+                allowed = allowed & ~lattice.largest_near(moves > change / 4, 2)
+                best, stalled = np.inf, 0
+        self._require_bounded(runaway)
+        raise ConvergenceError(
+            f"Policy iteration on {upwind.size:,} nodes did not settle; it moves most at "
+            f"{describe(upwind.model, upwind.states, int(np.argmax(moves)))}. Check that the problem has a "
+            "finite value there, or bound the controls."
+        )
+
+    def _braked(
+        self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms, drop: np.ndarray
+    ) -> Terms:
+        """With inertia such that a loop in the plan lowers its values by about `drop`. It fades with the residual."""
+        matrix, right, duration = self.upwind.system(process, smooth, values, *terms)
+        inertia = np.maximum(matrix @ values - right, 0) / np.where(duration > 0, duration * drop, np.inf)
+        return Terms(terms.decay + inertia, terms.source + inertia * values)
+
+    @functools.cached_property
+    def _relevance(self) -> np.ndarray:
+        """What still moves in the padding matters only as far as it moves the window."""
+        relevance = np.full(self.upwind.size, 0.01)
+        self.upwind.lattice.in_window(relevance)[...] = 1
+        return relevance
+
+    def _nowhere(self) -> np.ndarray:
+        return np.zeros(self.upwind.states.y.shape, bool)
+
+    def _evaluate(
+        self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms, stake: Array
+    ) -> Solved:
+        upwind = self.upwind
+        system = upwind.system(process, smooth, values, *terms)
+        for _ in range(30):  # where to stop is settled without choosing the controls again
+            monotone = functools.partial(upwind.system, process, self._nowhere(), values, *terms)
+            self.inverse.update(system.matrix, len(smooth), lambda monotone=monotone: monotone().matrix)
+            values = values + self.inverse.solve(system.right - system.matrix @ values, 1e-4, sizes=stake)
+            if not upwind.model.has("stop"):
+                break
+            going, system = system.duration > 0, upwind.system(process, smooth, values, *terms)
+            if np.array_equal(going, system.duration > 0):
+                break
+        return Solved(values, process, system)
+
+    def _require_bounded(self, runaway: np.ndarray) -> None:
+        upwind = self.upwind
+        nodes = upwind.lattice.in_window(np.arange(upwind.size)).ravel()
+        if (nodes := nodes[runaway[nodes]]).size:
+            raise ProblemError(
+                f"The Hamiltonian is unbounded: at {describe(upwind.model, upwind.states, nodes[len(nodes) // 2])} "
+                "an ever larger control gains ever more. Bound the `Box`, or give large controls a cost that "
+                "outgrows their effect."
+            )

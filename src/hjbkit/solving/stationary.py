@@ -1,0 +1,88 @@
+"""`stationary_distribution`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from hjbkit.arrays import Array, float64, map_lanes, namespace
+from hjbkit.errors import ProblemError
+from hjbkit.grid.solver import require_few_states
+from hjbkit.grid.stationary import Masses, long_run_masses
+from hjbkit.problem.functions import Wanted
+from hjbkit.problem.model import Model
+from hjbkit.problem.probing import describe
+from hjbkit.problem.space import State
+from hjbkit.solution.queries import ask
+from hjbkit.solution.solution import Solution
+
+ANY_SHAPE = Wanted("a number or an array", lambda found: found)
+
+
+class StationaryDistribution:
+    """The long-run law of the state and the regime under a solution's policy.
+
+    It is extrapolated from two grids. `error` is the mass that the extrapolation moved.
+    """
+
+    def __init__(self, solution: Solution, model: Model, coarse: Masses, fine: Masses) -> None:
+        self._solution, self._model, self._grids = solution, model, (coarse, fine)
+        self._densities = coarse.densities, fine.densities
+        moved = fine.densities - coarse.lattice.resample(coarse.densities, fine.lattice)
+        self.error = float(np.abs(moved * fine.masses / fine.densities.clip(1e-300)).sum())
+
+    def density(self, x: Any, regime: Any = 0) -> np.ndarray:
+        """Per unit of the user's coordinates. Over all regimes it integrates to one; an atom is a spike."""
+        space = self._solution.outline.space
+
+        def query(state: State) -> Array:
+            coarse, fine = (
+                grid.lattice.interpolate(table, state.y, state.regime)
+                for grid, table in zip(self._grids, self._densities, strict=True)
+            )
+            xp = namespace(*state)
+            return xp.maximum(2 * fine - coarse, 0) / xp.prod(space.stretch(state.y) + 0 * state.y, axis=0)
+
+        return ask(self._solution.outline, query, x, 0.0, regime)
+
+    @float64
+    def expect(self, f: Callable[..., Any]) -> np.ndarray:
+        """The mean of a model function, which may name `u`, `regime` and `params`. Atoms and padding count."""
+        assert self._solution.problem is not None
+        model = self._model.with_functions({"f": self._solution.problem.binder.bind("f", f, ANY_SHAPE, "u")})
+        means = []
+        for grid in self._grids:
+            reached = grid.masses > 1e-14
+            states = grid.lattice.states().take(reached)
+            results = map_lanes(functools.partial(_apply, model), states, lanes=2048)
+            for *_, lane in np.argwhere(np.isnan(results))[:1]:
+                raise ProblemError(
+                    f"`f` returns NaN at {describe(model, states, lane)}, which the state reaches."
+                )
+            means.append(results @ grid.masses[reached])
+        return np.where(
+            np.isfinite(means).all(axis=0), 2 * np.nan_to_num(means[1]) - np.nan_to_num(means[0]), means[1]
+        )[()]
+
+
+@jax.jit
+def _apply(model: Model, state: State) -> Array:
+    model = model.at(state)
+    return model.call("f", state.y, model.feedback(state.y))
+
+
+@float64
+def stationary_distribution(solution: Solution) -> StationaryDistribution:
+    """The long-run law under `solution.policy`. If that depends on the start, paths start all over the window."""
+    if not isinstance(solution, Solution):
+        raise ProblemError(f"Expected an hk.Solution, not a {type(solution).__name__}. Call hk.solve first.")
+    problem = solution.require_problem("stationary_distribution")
+    if problem.objective.horizon is not None:
+        raise ProblemError("A problem with a `horizon` has no long-run law. Use hk.simulate instead.")
+    require_few_states(problem)
+    model = problem.closed_loop(solution.policy)
+    unpaid = replace(model, functions=model.functions | {"running": problem.binder.bind("running", 0.0)})
+    return StationaryDistribution(solution, model, *long_run_masses(unpaid))
