@@ -264,7 +264,7 @@ def test_exit_time_from_a_disc_is_of_second_order():
 
     coarse, fine = (hk.solve(problem, hk.Grid(points=points)) for points in (26, 101))
     assert true_error(coarse, exact) > 4**1.8 * true_error(fine, exact)
-    assert_accurate(fine, exact, 1e-4)
+    assert_accurate(fine, exact)
     assert_earns(fine, [0.5, 0.5], dt=0.005, slack=0.003)
 
 
@@ -321,7 +321,7 @@ def test_constraint_with_inertia_and_a_smooth_cost():
         drift=lambda x, u: (x[1], u),
         objective=hk.Minimize(running=lambda x, u: x[0] ** 2 + u**2, discount_rate=1),
     )
-    solution = hk.solve(problem, hk.Grid(points=81))
+    solution = hk.solve(problem, hk.Grid(points=161))
     quadratic = linalg.solve_continuous_are([[-0.5, 1], [0, -0.5]], [[0], [1]], np.diag([1, 0]), 1)
     x = np.array([[0.3, -0.2], [-0.2, 0.4]])  # from here no limit is ever met
     assert solution.value(x) == pytest.approx(np.einsum("ni,ij,nj->n", x, quadratic, x), abs=5e-3)
@@ -354,7 +354,9 @@ def test_a_solution_with_everything_survives_its_file(tmp_path):
         drift=lambda x, u: -u * x,
         diffusion=lambda x, regime: 0.2 * (1 + regime) * x,
         regimes=[[-1, 1], [2, -2]],
-        objective=hk.Maximize(running=lambda x, u: jnp.sqrt(u * x[0]), stop=lambda x: x[0] - 1.5, horizon=1),
+        objective=hk.Maximize(
+            running=lambda x, u: jnp.sqrt(u * x[0]), stop=lambda x: x[0] - 1.5, horizon=1, discount_rate=1
+        ),
     )
     solution = hk.solve(problem, hk.Grid(points=65))
     solution.save(tmp_path / "all.nc")

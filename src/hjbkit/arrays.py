@@ -53,6 +53,11 @@ def namespace(*arrays: Array) -> Any:
     return jax.numpy if is_traced(*arrays) else np
 
 
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """`where` by lane, on pytrees."""
+    return jax.tree.map(lambda a, b: jax.numpy.where(condition, a, b), if_true, if_false)
+
+
 def first_largest(scores: Array) -> Array:
     """`argmax` over the first axis. JAX's own fails on float64 inside a user's float32 `jit`."""
     index = jax.lax.broadcasted_iota(np.int32, scores.shape, 0)

@@ -1,6 +1,7 @@
 """One level of a deterministic problem: build its chain, solve it, and weigh the padding's edge."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,16 +28,20 @@ from hjbkit.process.scales import HARDLY_DISCOUNTED, Scales
 class SemiLagrangian:
     model: Model
     scales: Scales
+    mesh: Callable[[int], np.ndarray] | None = None
+    """Gives the choices that stand for continuous controls on a grid of so many cells."""
 
     name = "semi-Lagrangian"
     highest_order = 2.0
+    least_levels = 3
     least_padding = 0
     first_cells = (64, 16, 8, 6)
     thorough_cells = (1024, 128, 32, 14)
 
     def bytes_for(self, lattice: Lattice) -> float:
-        kept = semi_lagrangian.kept_holds(self.model, Schedule.of(int(lattice.cells.max()), self.scales))
-        controls, holds = self.model.choices.shape[1], int(kept.stop - kept.start)
+        model = self._finite(lattice)
+        kept = semi_lagrangian.kept_holds(model, Schedule.of(int(lattice.cells.max()), self.scales))
+        controls, holds = model.choices.shape[1], int(kept.stop - kept.start)
         chain = Chain.bytes_per_node(controls * holds, lattice.space.dim + 1)
         return float(lattice.size) * (chain + controls * (60 + 5 * holds) + 300)
 
@@ -45,7 +50,7 @@ class SemiLagrangian:
         return self.bytes_for(lattice) / (0.7e9 if lattice.padding.any() else 1.2e9)
 
     def solve(self, lattice: Lattice, coarser: Level | None, tolerance: float, closure: Closure) -> Level:
-        model, precision = self.model, tolerance / 20
+        model, precision = self._finite(lattice), tolerance / 20
         held = semi_lagrangian.build(
             model, lattice, Schedule.of(int(lattice.cells.max()), self.scales), self.scales
         )
@@ -67,6 +72,13 @@ class SemiLagrangian:
             plan, edge = _close_edge(held, plan, precision, closure)
         policy = functools.partial(tabulate_choices, held, plan, np.asarray(model.choices), stopping)
         return Level(lattice, plan.values + toll, edge, bool(held.lanes.reaches_target.any()), policy)
+
+    def _finite(self, lattice: Lattice) -> Model:
+        return (
+            self.model.with_choices(self.mesh(min(int(lattice.cells.max()), 2**14)))
+            if self.mesh
+            else self.model
+        )
 
     def _allow_stopping(self, chain: Chain, free: np.ndarray) -> np.ndarray | None:
         """The nodes at which quitting means stopping at will."""

@@ -36,13 +36,12 @@ def assemble(
     equation: Equation,
     values: np.ndarray,
     mixed: bool,
-    centred: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The system A V = b as CSR arrays (entries, columns, starts), b, and each row's duration.
 
     Where nothing is `smooth`, a row is I - P of a Markov chain. Every row is scaled by that chain's
     mean holding time, which is the duration, or zero where it is better to quit given `values`.
-    With `centred`, noise stands in for upwinding as far as the weights stay non-negative.
+    Upwinding smears like noise, so that much is taken off the noise, as far as there is any.
     """
     dim, size = smooth.shape
     regimes = len(process.switching)
@@ -81,14 +80,15 @@ def assemble(
             at, weights = stencils.offsets[axis, index[axis]], stencils.weights[axis, index[axis]]
             before, after = arms(stencils, sides, node, axis, index[axis])
             speed, spread = drift[axis], variance[axis]
-            if centred and before > 0 and after > 0:
-                spread = max(spread - abs(speed) * (after if speed > 0 else before), 0.0)
+            left = (
+                max(spread - abs(speed) * (after if speed > 0 else before), 0.0)
+                if before * after > 0
+                else spread
+            )
             for side in range(2):
                 arm = after if side else before
                 rate = (
-                    (max(speed if side else -speed, 0.0) + spread / (before + after)) / arm
-                    if arm > 0
-                    else 0.0
+                    (max(speed if side else -speed, 0.0) + left / (before + after)) / arm if arm > 0 else 0.0
                 )
                 pace += rate
                 if rate > 0 and not smooth[axis, node]:
@@ -175,7 +175,8 @@ def _decompose(
     """Write the covariance, in cells, as a sum of spread * jump jump' over lattice vectors, with no negative spread.
 
     A diagonally dominant matrix splits along the axes and the diagonals. Any other is sheared, as in
-    Gauss's reduction of a lattice basis, until it is dominant or its jumps are the root of the cell count long.
+    Gauss's reduction of a lattice basis, until it is dominant. It first gets a little more variance,
+    in proportion to the spacing, which bounds the jumps of degenerate noise by the root of the cell count.
     """
     dim = len(index)
     for i in range(dim):
@@ -184,7 +185,7 @@ def _decompose(
                 _cell(stencils, i, index[i]) * _cell(stencils, j, index[j])
             )
             basis[i, j] = i == j
-    for _ in range(20):
+    for attempt in range(30):
         worst, row, column = 0.5, -1, -1
         dominant = True
         for j in range(dim):
@@ -197,14 +198,12 @@ def _decompose(
             dominant &= others <= scaled[j, j] * (1 + 1e-9)
         if dominant or row < 0:
             break
-        shear = 0
-        for _ in range(int(min(worst + 0.5, 1000))):
-            trial, fits = shear + (1 if scaled[row, column] > 0 else -1), True
+        if attempt == 0:
+            extra = np.trace(scaled) / (8 * stencils.cells.min())
             for k in range(dim):
-                fits &= (basis[k, column] + trial * basis[k, row]) ** 2 <= max(stencils.cells[k], 4)
-            shear = trial if fits else shear
-        if shear == 0:
-            break
+                scaled[k, k] += extra if scaled[k, k] > 0 else 0
+            continue
+        shear = round(scaled[row, column] / scaled[column, column])
         for k in range(dim):
             basis[k, column] += shear * basis[k, row]
             scaled[row, k] -= shear * scaled[column, k]

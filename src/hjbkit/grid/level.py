@@ -86,7 +86,8 @@ class Level:
             guess = self.at_start(np.clip(states.y, *self.lattice.walls), states.regime)
         else:
             guess = self.lattice.resample(self.values, lattice)
-        return np.maximum(guess, guess.min(where=guess > -np.inf, initial=guess.max(initial=-1e300)))
+        finite = guess[guess > -np.inf]
+        return np.maximum(guess, finite.min() if finite.size else 0)
 
 
 def time_slices(times: Array, t: Array) -> tuple[Array, Array]:

@@ -116,7 +116,7 @@ class Inverse:
 
 
 def _factorise(monotone: sparse.csr_array) -> Any:
-    """A diagonally dominant matrix needs no pivoting, which would spoil the fill-reducing order."""
+    """A diagonally dominant matrix needs hardly any pivoting, which would spoil the fill-reducing order."""
     return linalg.splu(
-        monotone.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
+        monotone.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=1e-3, options={"SymmetricMode": True}
     )

@@ -56,7 +56,7 @@ class PolicyIteration:
         smooth_terms: Terms | None,
         least_rounds: int = 1,
     ) -> Solved:
-        """Iterate from `values`. Nodes where they are smooth get high order and `smooth_terms`, if given."""
+        """Iterate from `values`. With `smooth_terms`, use high order where smooth, and those terms away from kinks."""
         upwind, lattice = self.upwind, self.upwind.lattice
         allowed = self._nowhere() | (smooth_terms is not None)
         best, stalled = np.inf, 0
@@ -66,10 +66,13 @@ class PolicyIteration:
             process, runaway = upwind.best(values, smooth, self.pace)
             smooth &= upwind.clear & ~runaway
             if round_ > 1:  # from now on nodes only ever fall back, so the iteration cannot cycle
+                smooth &= ~lattice.largest_near((allowed & ~smooth).any(axis=0) & (round_ > 2))
                 allowed = smooth
             now = terms
             if smooth_terms is not None and smooth_terms is not terms:
-                gentle = (smooth | upwind.on_face.any(axis=0)).all(axis=0)
+                gentle = (smooth | upwind.on_face.any(axis=0) | (np.diagonal(process.covariance).T > 0)).all(
+                    axis=0
+                )
                 now = Terms(*(np.where(gentle, *pair) for pair in zip(smooth_terms, terms, strict=True)))
             stake = scale + np.abs(values - centre)
             if self.undamped:
@@ -78,22 +81,12 @@ class PolicyIteration:
                 )
             solved = self._evaluate(process, smooth, values, now, stake)
             moves = np.where(upwind.dead, 0, np.abs(solved.values - values) - 1e-12 * np.abs(values)) / stake
+            if (
+                not upwind.model.discount_rate and self.undamped
+            ):  # an endless cost need only be seen to be huge
+                moves *= stake / np.maximum(stake, np.abs(values))
             moves *= self._relevance
             values, change = solved.values, moves.max()
-            import os
-
-            if os.environ.get("D"):
-                k = moves.argmax()
-                print(
-                    upwind.size,
-                    round_,
-                    f"{change:.1e}",
-                    k,
-                    values[k],
-                    process.control[:, k],
-                    runaway.sum(),
-                    (~smooth).sum(),
-                )
             if not np.isfinite(change):
                 break
             if change <= precision and round_ + 1 >= least_rounds and self.inverse.converged:
@@ -134,7 +127,9 @@ class PolicyIteration:
         upwind = self.upwind
         system = upwind.system(process, smooth, values, *terms)
         for _ in range(30):  # where to stop is settled without choosing the controls again
-            monotone = functools.partial(upwind.system, process, self._nowhere(), values, *terms)
+            # In a plane, the long jumps of correlated noise fill a factorisation more than high order does.
+            plain = smooth if upwind.mixed and len(smooth) == 2 else self._nowhere()
+            monotone = functools.partial(upwind.system, process, plain, values, *terms)
             self.inverse.update(system.matrix, len(smooth), lambda monotone=monotone: monotone().matrix)
             values = values + self.inverse.solve(system.right - system.matrix @ values, 1e-4, sizes=stake)
             if not upwind.model.has("stop"):

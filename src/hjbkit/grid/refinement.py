@@ -62,9 +62,12 @@ class Refinement:
         while True:
             self._add(np.full((dim, 1), cells), self._most_cells(of_effort), used)
             ratio, most = FIRST_RATIO[dim - 1], math.inf
-            if len(self.levels) >= 3:
+            if len(self.levels) >= self.scheme.least_levels:
                 shortfall = max(self.found.error, self.found.undecided / 5) / self.tolerance
-                shortfall = np.inf if self.misses_target else shortfall
+                if self.misses_target:
+                    shortfall = np.inf
+                elif cells >= thorough and all(level.values.max() == -np.inf for level in self.levels[-3:]):
+                    return
                 wanted = (
                     cells * (1.2 * shortfall) ** (1 / max(self.found.order, 0.75)) if shortfall > 1 else 0
                 )

@@ -82,7 +82,11 @@ def build(model: Model, lattice: Lattice, schedule: Schedule, scales: Scales) ->
         lattice, controls * len(lengths), lattice.space.dim + 1, bool(model.discount_rate > 0), longest_way
     )
     arrays = [a.reshape(total, -1, *a.shape[2:]) for a in (chain.reward, chain.successor, chain.weight)]
-    arguments = jax.device_put((model.within(lattice.walls), lattice, schedule))
+    # The choices are padded and counted, so that a finer mesh of them compiles nothing.
+    padded = np.pad(model.choices, [(0, 0), (0, -controls % 256)])
+    arguments = jax.device_put(
+        (model.within(lattice.walls).with_choices(padded), lattice, schedule, controls)
+    )
     layout = controls, np.array(lattice.shape), np.ascontiguousarray(lattice.periodic[:, 0])
 
     def fill(first: int) -> tuple[Lanes, np.ndarray]:
@@ -115,10 +119,9 @@ def bypass_dead_nodes(chain: Chain, alive: np.ndarray) -> np.ndarray:
 
 @hot_loop
 def _trace(
-    model: Model, lattice: Lattice, schedule: Schedule, first: Array
+    model: Model, lattice: Lattice, schedule: Schedule, controls: Array, first: Array
 ) -> tuple[tuple[Array, ...], Lanes, Array, Array]:
     """The holds of one chunk of lanes, and which of their last feet may lie where the model is undefined."""
-    controls = model.choices.shape[1]
     lane = jnp.minimum(first + jnp.arange(MANY_LANES), jnp.prod(lattice.counts) * controls - 1)
     y, u = lattice.nodes(lane // controls), model.choices[:, lane % controls]
     region = step.event_at(model, y)

@@ -76,7 +76,7 @@ def _balance(model: Model, padding: Padding, cells: np.ndarray) -> tuple[Padding
         upwind.must_quit | (process.running == -np.inf) | _leaves(upwind, process.drift), 0, -np.inf
     )
     process = process._replace(running=np.where(upwind.quit == 0, -np.inf, 0))
-    system = upwind.system(process, np.zeros(process.drift.shape, bool), zero, decay, centred=True)
+    system = upwind.system(process, np.zeros(process.drift.shape, bool), zero, decay)
     start = zero.copy()
     lattice.in_window(start)[...] = 1
     start *= system.duration > 0

@@ -101,7 +101,7 @@ def smoothness(stencils: Stencils, values: np.ndarray, scale: float) -> np.ndarr
                 abrupt = max(abs(first - middle), abs(last - middle)) > bend / 2
                 cells = stencils.cells[axis]
                 allowed = (min(abs(before), abs(after)) + scale / cells) / np.sqrt(cells)
-                smooth[axis, node] = np.isfinite(first + last) and bend <= (1 if abrupt else 12) * allowed
+                smooth[axis, node] = np.isfinite(first + last) and bend <= (3 if abrupt else 12) * allowed
         advance(index, stencils.counts)
     return smooth
 
@@ -118,13 +118,14 @@ def arms(stencils: Stencils, sides: Sides, node: int, axis: int, index: int) -> 
 @kernel
 def derivatives(
     stencils: Stencils, sides: Sides, smooth: np.ndarray, values: np.ndarray, cliff: np.ndarray, mixed: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """One-sided slopes (2, d, nodes) and second derivatives (d, d, nodes).
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One-sided slopes (2, d, nodes), second derivatives (d, d, nodes), and the arms of first-order slopes.
 
     The value seems to fall by `cliff` past the padding's edge, so no control is chosen to gain from it.
     """
     dim, size = smooth.shape
     slopes, curvature, index = np.zeros((2, dim, size)), np.zeros((dim, dim, size)), np.zeros(dim, np.int64)
+    smear = np.zeros((2, dim, size))
     for node in range(size):
         for axis in range(dim):
             at, weights = stencils.offsets[axis, index[axis]], stencils.weights[axis, index[axis]]
@@ -147,6 +148,8 @@ def derivatives(
                         slopes[side, axis, node] = (there - values[node]) / arm
                     elif kind == EDGE and before + after > 0:
                         slopes[side, axis, node] = (1 - 2 * side) * cliff[node] / (before + after)
+                if before > 0 and after > 0:
+                    smear[0, axis, node], smear[1, axis, node] = before, after
                 if before + after > 0:
                     curvature[axis, axis, node] = (
                         2 * (slopes[1, axis, node] - slopes[0, axis, node]) / (before + after)
@@ -163,4 +166,4 @@ def derivatives(
                         )
                 curvature[axis, other, node] = curvature[other, axis, node] = total
         advance(index, stencils.counts)
-    return slopes, curvature
+    return slopes, curvature, smear

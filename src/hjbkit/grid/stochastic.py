@@ -36,6 +36,11 @@ class UpwindScheme:
     def highest_order(self) -> float:
         return 2.0 if any(map(self.model.has, ("final", "stop", "target", "obstacle"))) else 4.0
 
+    @property
+    def least_levels(self) -> int:
+        """Free boundaries and kinks converge unevenly, and their errors are local."""
+        return 4 if self.highest_order == 2 and self.model.space.dim == 1 else 3
+
     def bytes_for(self, lattice: Lattice) -> float:
         dim, nodes = lattice.space.dim, float(lattice.size) * lattice.space.regimes
         factors = 130 * math.log2(nodes) * lattice.space.regimes**0.5 if dim == 2 else 0
@@ -60,6 +65,9 @@ class UpwindScheme:
     def solve(self, lattice: Lattice, coarser: Level | None, tolerance: float, closure: Closure) -> Level:
         model = self.model
         upwind = Upwind(model, lattice, self.scales.crossing_time, closure.forbidden)
+        if coarser and coarser.values.min() == -np.inf:  # spares finding them again layer by layer
+            near_finite = coarser.lattice.largest_near(1.0 * (coarser.at_start.values > -np.inf), 2)
+            upwind.bury((coarser.lattice.resample(near_finite, lattice) == 0) & (upwind.quit == -np.inf))
         pace = max(float(model.discount_rate), 1 / float(model.horizon)) or 1 / self.scales.crossing_time
         undamped = (
             not model.has("final") and model.discount_rate * self.scales.crossing_time < HARDLY_DISCOUNTED

@@ -1,6 +1,7 @@
 """A model on a lattice: what surrounds each node, its best control, and the rows that follow."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from hjbkit.arrays import Array, hot_loop, map_lanes
+from hjbkit.errors import ProblemError
 from hjbkit.grid import stencils
 from hjbkit.grid.generator import Coefficients, Equation, assemble
 from hjbkit.grid.lattice import Lattice
@@ -22,6 +24,8 @@ from hjbkit.process.hamiltonian import FEASIBLE, Fence, Local, best_control, cov
 
 FACE_KINDS = {"open": EDGE, "reflect": WALL, "constrain": BLOCKED, "exit": BLOCKED, "periodic": NODE}
 """On an exit face, leaving is a way to quit, and going on must not cross."""
+MOST_LAYERS = 3
+"""Upwinding gives every path some chance to stray, so it overstates a deep infeasible region."""
 
 
 class System(NamedTuple):
@@ -57,6 +61,7 @@ class Upwind:
     def _survey(self) -> None:
         """Tabulate the regions and the payoffs for quitting, and find what lies next to each node."""
         model, states = self.model, self.states
+        self.sides = Sides(self._face_kinds.copy(), *np.zeros((2, 2, len(states.y), 0)))
         ends = model.has("target") or model.space.faces("exit").any()
         tables = tabulate(model, ["target", "obstacle", "stop", "stop rule", *["exit"] * bool(ends)], states)
         self.dead |= tables.get("obstacle", 1) <= 0
@@ -72,7 +77,6 @@ class Upwind:
             )
         self._require_defined(~(self.quit < np.inf) | np.isnan(tables.get("target", 0) + 0.0 * self.dead))
         self.quit[self.dead] = -np.inf
-        self.sides = Sides(self._face_kinds.copy(), *np.zeros((2, 2, len(states.y), 0)))
         if model.has("target"):
             self._find_target(tables["target"].clip(-1e300, 1e300))
         self.bury(self.dead)
@@ -133,11 +137,11 @@ class Upwind:
         """
         centre, scale = window_spread(self.lattice, np.where(self.dead, -np.inf, values))
         stake = np.abs(values - centre) + scale
-        slopes, curvature = stencils.derivatives(
+        slopes, curvature, smear = stencils.derivatives(
             self.stencils, self.sides, smooth, values, 4 * stake, self.mixed
         )
         by_regime = np.where(self.dead, -1e100, values).reshape(self.lattice.space.regimes, -1)
-        local = Local(slopes, curvature, np.tile(by_regime, len(by_regime)) - values)
+        local = Local(slopes, curvature, np.tile(by_regime, len(by_regime)) - values, smear)
         return self._feasible(local, np.zeros(self.size), 0.02 * stake / pace)
 
     def stillest(self) -> Coefficients:
@@ -151,7 +155,7 @@ class Upwind:
         """Choose at every node, and bury those that can neither go on nor quit, layer by layer."""
         process, runaway = self._choose(np.arange(self.size), local, friction)
         again = runaway
-        while True:
+        for layer in itertools.count():
             if (nodes := np.flatnonzero(again)).size:
                 part = Local(*(field[..., nodes] for field in local))
                 redone, _ = self._choose(nodes, part, np.where(runaway, restraint, friction)[nodes])
@@ -162,14 +166,30 @@ class Upwind:
             process.running[self.must_quit | self.dead | doomed] = -np.inf
             dying = (process.running == -np.inf) & (self.quit == -np.inf) & ~self.dead
             if not dying.any():
-                self._incumbent = process.control.copy()
-                return process, runaway & (process.running > -np.inf)
+                break
             self.bury(dying)
             again = self.lattice.largest_near(dying) & ~self.dead
+        if (
+            layer > MOST_LAYERS
+            and len(self.lattice.shape) > 1
+            and not self.lattice.in_window(self.dead).all()
+        ):
+            raise ProblemError(
+                "From part of the window a constraint cannot be kept, and with noise, regimes, a horizon or "
+                "unbounded controls the grid cannot tell how far that part reaches. Shrink the window to "
+                "where it can be kept, bound the `Box`, or make the face an 'exit' with a penalty."
+            )
+        self._incumbent = process.control.copy()
+        return process, runaway & (process.running > -np.inf)
 
     def _flat(self, count: int) -> Local:
         dim, regimes = len(self.lattice.shape), self.lattice.space.regimes
-        return Local(np.zeros((2, dim, count)), np.zeros((dim, dim, count)), np.zeros((regimes, count)))
+        return Local(
+            np.zeros((2, dim, count)),
+            np.zeros((dim, dim, count)),
+            np.zeros((regimes, count)),
+            np.zeros((2, dim, count)),
+        )
 
     def _choose(
         self, nodes: np.ndarray, local: Local, friction: np.ndarray, fenced: bool = True
@@ -214,11 +234,10 @@ class Upwind:
         values: np.ndarray,
         decay: Array,
         source: Array = 0.0,
-        centred: bool = False,
     ) -> System:
         equation = Equation(np.full(self.size, decay), np.full(self.size, source), self.quit, self.dead)
         *csr, right, duration = assemble(
-            self.stencils, self.sides, smooth, process, equation, values, self.mixed, centred
+            self.stencils, self.sides, smooth, process, equation, values, self.mixed
         )
         return System(sparse.csr_array(tuple(csr), shape=(self.size, self.size)), right, duration)
 

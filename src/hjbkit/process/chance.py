@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, select
 from hjbkit.problem.model import Model
-from hjbkit.process.step import Arc, Event, select
+from hjbkit.process.step import Arc, Event
 
 
 def push(noise: Array, dt: Array, key: Array) -> Array:

@@ -20,6 +20,9 @@ class Local(NamedTuple):
     slopes: Array  # (2, d, lanes): towards the low side and towards the high side
     curvature: Array  # (d, d, lanes)
     switched: Array  # (regimes, lanes): what it gains by each switch
+    smear: Array = (
+        None  # (2, d, lanes): the length over which each slope was taken, if that is of first order
+    )
 
 
 class Fence(NamedTuple):
@@ -34,7 +37,11 @@ def hamiltonian(model: Model, y: Array, u: Array, local: Local) -> Array:
     drift = model.drift(y, u)
     total = model.running(y, u) + sum(drift * jnp.where(drift > 0, local.slopes[1], local.slopes[0]))
     if model.has("diffusion"):
-        total += sum(sum(covariance(model, y, u) * local.curvature)) / 2
+        spread = covariance(model, y, u)
+        total += sum(sum(spread * local.curvature)) / 2
+        for k in range(len(y) if local.smear is not None else 0):  # such a slope holds some of the curvature
+            smeared = jnp.maximum(-drift[k] * local.smear[0, k], drift[k] * local.smear[1, k])
+            total -= jnp.minimum(smeared, spread[k, k]) * local.curvature[k, k] / 2
     if model.has("regimes"):
         total += sum(model.switching(y, u) * local.switched)
     return total

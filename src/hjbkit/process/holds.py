@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, select
 from hjbkit.problem.model import Model
 from hjbkit.process import step
 from hjbkit.process.scales import Scales
@@ -113,7 +113,7 @@ def hold(
         arc.reward + jnp.exp(-model.discount_rate * arc.duration) * payoff
     )
     ending = Holds(foot, last.velocity, reward, last.time + arc.duration, event, last.edge_face)
-    return jax.vmap(lambda waiting, held: step.select(waiting > 0, ending, held))(legs.event_within, holds)
+    return jax.vmap(lambda waiting, held: select(waiting > 0, ending, held))(legs.event_within, holds)
 
 
 def worth(model: Model, holds: Holds, y: Array, cell: Array) -> tuple[Array, Array]:
@@ -160,7 +160,7 @@ def _try_step(
         dt_limit=jnp.where(going, dt * jnp.where(excess < 4, 0.6, 0.25), march.dt_limit),
         event_within=jnp.where(accurate, event_within, march.event_within),
     )
-    return step.select(accurate & (event_within == 0), moved, stayed), accurate
+    return select(accurate & (event_within == 0), moved, stayed), accurate
 
 
 def _longest(vectors: Array) -> Array:

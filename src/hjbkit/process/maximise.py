@@ -1,7 +1,7 @@
 """Maximising a function over a box, for many lanes at once, whatever its units.
 
-Two scans along each coordinate find the right hill: a geometric one, which spans 1e-12 to 1e12 where a
-bound is infinite, and a linear one. Then a quadratic is fitted to a shrinking stencil. Its Newton
+Two scans along each coordinate find the two best hills: a geometric one, which spans 1e-12 to 1e12 where a
+bound is infinite, and a linear one. On each, a quadratic is fitted to a shrinking stencil. Its Newton
 step settles a smooth peak in a few rounds, and the stencil itself closes in on a kink or a bound.
 """
 
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, first_largest
+from hjbkit.arrays import Array, first_largest, select
 
 SCAN = 25
 RUNAWAY = 1e16
@@ -53,26 +53,32 @@ def maximise(
     inward = jnp.where(jnp.isfinite(low), 1, jnp.where(jnp.isfinite(high), -1, 0))
     start = jnp.where(bounded, low + 0.75 * (high - low), anchor + inward)
 
-    def scan(turn: Array, search: _Search) -> _Search:
+    def scan(turn: Array, found: tuple[_Search, _Search]) -> tuple[_Search, _Search]:
+        search, rival = found
         sweep, axis = jnp.divmod(turn, len(low))
         lowest, highest, origin, here = low[axis], high[axis], anchor[axis], search.point[axis]
         unbounded = origin + jnp.where(inward[axis] == 0, _LINE[:, None], inward[axis] * _HALF_LINE[:, None])
         geometric = jnp.where(bounded[axis], _between(lowest, highest, _SHARES), unbounded)
         span = jnp.where(bounded[axis], jnp.inf, 5 * jnp.abs(here - origin) + 1e-12)
         linear = _between(jnp.maximum(lowest, here - span), jnp.minimum(highest, here + span), _LINEAR)
-        return _scan(evaluate, search, axis, jnp.where(sweep == 0, geometric, linear))
+        search, second = _scan(evaluate, search, axis, jnp.where(sweep == 0, geometric, linear))
+        return search, select((sweep > 0) & (second.value > rival.value), second, rival)
 
     search = _Search(start, jnp.full(low.shape[-1], -jnp.inf), jnp.ones_like(start))
-    search = jax.lax.fori_loop(0, 2 * len(low), scan, search)
+    hills = jax.lax.fori_loop(0, 2 * len(low), scan, (search, search))
     low, high = jnp.maximum(low, anchor - RUNAWAY), jnp.minimum(high, anchor + RUNAWAY)
 
     def refine(state: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
         search, going, round_ = state
         improved, still = _refine(evaluate, search, low, high)
-        return jax.tree.map(lambda a, b: jnp.where(going, a, b), improved, search), going & still, round_ + 1
+        return select(going, improved, search), going & still, round_ + 1
 
-    state = search, search.value > -1e199, jnp.zeros((), jnp.int32)
-    search, _, _ = jax.lax.while_loop(lambda state: state[1].any() & (state[2] < 40), refine, state)
+    def climb(search: _Search) -> _Search:
+        state = search, search.value > -1e199, jnp.zeros((), jnp.int32)
+        return jax.lax.while_loop(lambda state: state[1].any() & (state[2] < 40), refine, state)[0]
+
+    tops = jax.lax.map(climb, jax.tree.map(lambda *both: jnp.stack(both), *hills))
+    search = jax.tree.map(lambda both: jnp.where(tops.value[1] > tops.value[0], both[1], both[0]), tops)
     return search.point, (~bounded & (jnp.abs(search.point - anchor) > 0.1 * RUNAWAY)).any(axis=0)
 
 
@@ -84,8 +90,8 @@ def _pick(rows: Array, index: Array) -> Array:
     return jnp.take_along_axis(rows, jnp.broadcast_to(index, (1, *rows.shape[1:])), axis=0)[0]
 
 
-def _scan(evaluate: Evaluate, search: _Search, axis: Array, line: Array) -> _Search:
-    """Try the points `line` (SCAN, lanes) for one coordinate."""
+def _scan(evaluate: Evaluate, search: _Search, axis: Array, line: Array) -> tuple[_Search, _Search]:
+    """Try the points `line` (SCAN, lanes) for one coordinate. Gives the best hill so far, and the next best."""
     along = (np.arange(len(search.point)) == axis)[:, None]
     points, values = evaluate(jnp.where(along, line[:, None], search.point))
     # Hills are ranked by the top of a parabola through three points, if it is near the middle one.
@@ -96,19 +102,28 @@ def _scan(evaluate: Evaluate, search: _Search, axis: Array, line: Array) -> _Sea
         even & (before + after > -1e199), (after - before) ** 2 / (8 * (2 * middle - before - after)), 0
     )
     ranks = values + jnp.pad(rise, ((1, 1), (0, 0)))
-    best = first_largest(ranks)
-    point = _pick(points, best)
-    gap = jnp.abs(_pick(line, jnp.minimum(best + 1, SCAN - 1)) - _pick(line, jnp.maximum(best - 1, 0))) / 3
-    gap = jnp.where(
-        point[axis] == _pick(line, best), gap, jnp.minimum(gap, jnp.abs(point[axis]) + 1e-6 * gap)
+
+    def hill(index: Array) -> _Search:
+        point = _pick(points, index)
+        gap = (
+            jnp.abs(_pick(line, jnp.minimum(index + 1, SCAN - 1)) - _pick(line, jnp.maximum(index - 1, 0)))
+            / 3
+        )
+        gap = jnp.where(
+            point[axis] == _pick(line, index), gap, jnp.minimum(gap, jnp.abs(point[axis]) + 1e-6 * gap)
+        )
+        return _Search(point, _pick(values, index), jnp.where(along, gap, search.radius))
+
+    best = hill(first_largest(ranks))
+    kept = search._replace(radius=jnp.minimum(search.radius, best.radius))
+    best = select(ranks.max(axis=0) > search.value, best, kept)
+    walled = jnp.pad(values, ((1, 1), (0, 0)), constant_values=-jnp.inf)
+    higher = values - 1e-9 * jnp.abs(values) > jnp.maximum(walled[:-2], walled[2:])
+    others = jnp.where(
+        higher & (jnp.abs(line - best.point[axis]) > 1.5 * jnp.abs(line[1] - line[0])), ranks, -jnp.inf
     )
-    better = _pick(ranks, best) > search.value
-    radius = jnp.where(better, gap, jnp.minimum(gap, search.radius))
-    return _Search(
-        jnp.where(better, point, search.point),
-        jnp.where(better, _pick(values, best), search.value),
-        jnp.where(along, radius, search.radius),
-    )
+    second = hill(first_largest(others))
+    return best, second._replace(value=jnp.where(others.max(axis=0) > -jnp.inf, second.value, -jnp.inf))
 
 
 def _refine(evaluate: Evaluate, search: _Search, low: Array, high: Array) -> tuple[_Search, Array]:

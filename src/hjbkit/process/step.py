@@ -1,13 +1,13 @@
 """One step of the controlled process: flow, discounting, and the first event on the way."""
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, namespace
+from hjbkit.arrays import Array, namespace, select
 from hjbkit.problem.model import Model
 
 SLACK = 1e-12
@@ -44,11 +44,6 @@ class Shape(NamedTuple):
     roughness: Array  # (d, lanes), a bound on the error of `end`
     payoff_bend: Array  # the second difference of the running payoff, which shows a jump
     payoff_size: Array
-
-
-def select(condition: Array, if_true: Any, if_false: Any) -> Any:
-    """`jnp.where` by lane, on pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def margins(model: Model, y: Array) -> dict[Event, Array]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array, hot_loop
+from hjbkit.arrays import Array, hot_loop, select
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process import chance, step
@@ -81,10 +81,8 @@ def _step(closed: Model, walk: Walk, clock: Clock, dt: Array, key: Array) -> Wal
     t = jnp.where(t > clock.end - 1e-9 * clock.dt, clock.end, t)
     moved = Walk(State(model.space.confine(arc.end), t, regime), u, total, event, walk.quantile)
     defined = jnp.isfinite(arc.end).all(axis=0) & jnp.isfinite(u).all(axis=0) & (total < jnp.inf)
-    moved = step.select(
-        defined & ~jnp.isnan(arc.margin), moved, walk._replace(u=u, event=Event.UNDEFINED.value)
-    )
-    return step.select(going, moved, walk)
+    moved = select(defined & ~jnp.isnan(arc.margin), moved, walk._replace(u=u, event=Event.UNDEFINED.value))
+    return select(going, moved, walk)
 
 
 def _move(
@@ -103,8 +101,8 @@ def _move(
         located, found = step.locate(model, y, u, bound, 0.05 if noisy else 1e-9, push)
         # On reaching a constraint the policy is asked again; it is at fault if it presses on.
         reached = step.is_blocked(found) & (jnp.abs(located.end - y) > 1e-7 * model.space.width).any(axis=0)
-        return step.select(bound > 0, (located, jnp.where(reached, 0, found)), (arc, event))
+        return select(bound > 0, (located, jnp.where(reached, 0, found)), (arc, event))
 
     if step.margins(model, y):
         arc, event = jax.lax.cond(jnp.any(bound > 0), cut_short, lambda: (arc, event))
-    return step.select(dt > 0, (arc, event), (step.Arc(y, 0.0, 0.0, 0.0), 0))
+    return select(dt > 0, (arc, event), (step.Arc(y, 0.0, 0.0, 0.0), 0))

@@ -10,6 +10,8 @@ import numpy as np
 
 from hjbkit.arrays import Array, float64, map_lanes, namespace
 from hjbkit.errors import ProblemError
+from hjbkit.grid.lattice import Lattice
+from hjbkit.grid.tables import Tables
 from hjbkit.grid.solver import require_few_states
 from hjbkit.grid.stationary import Masses, long_run_masses
 from hjbkit.problem.functions import Wanted
@@ -85,4 +87,21 @@ def stationary_distribution(solution: Solution) -> StationaryDistribution:
     require_few_states(problem)
     model = problem.closed_loop(solution.policy)
     unpaid = replace(model, functions=model.functions | {"running": problem.binder.bind("running", 0.0)})
-    return StationaryDistribution(solution, model, *long_run_masses(unpaid))
+    coarse, fine = long_run_masses(unpaid)
+    if isinstance(solution.representation, Tables) and problem.controls is not None:
+        _require_known_policy(solution.representation.lattice, fine)
+    return StationaryDistribution(solution, model, coarse, fine)
+
+
+def _require_known_policy(solved: Lattice, found: Masses) -> None:
+    """Near its edge, the padding's policy is shaped by that edge."""
+    position = solved.position(found.lattice.states().y)
+    past = np.stack(
+        [position < 0.2 * solved.padding[0], position > solved.counts - 1 - 0.2 * solved.padding[1]]
+    )
+    for side, axis, _ in np.argwhere(((past @ found.masses)[..., None] > 0.01) & solved.space.faces("open")):
+        raise ProblemError(
+            f"In the long run the state drifts off through {solved.space.face_name(side, axis)}, to where the "
+            "policy was not computed. If it settles out there, widen the axis and solve again; else there is "
+            "no long-run law."
+        )
