@@ -38,12 +38,11 @@ class Lookahead:
 
     @classmethod
     def of(cls, model: Model, lattice: Lattice, table: PolicyTable, values: np.ndarray) -> "Lookahead":
-        choices = (
-            np.asarray(model.choices) if not model.continuous else np.unique(np.hstack(table[:2]), axis=1)
-        )
+        both = np.array([table.controls, table.rivals])
+        choices = np.asarray(model.choices) if not model.continuous else np.unique(np.hstack([*both]), axis=1)
         model, pairs = model.with_choices(choices), np.zeros((2, lattice.size), np.int32)
         for k, choice in enumerate(choices.T):
-            pairs[(np.stack(table[:2]) == choice[:, None]).all(axis=1)] = k
+            pairs[(both == choice[:, None]).all(axis=1)] = k
         sizes, finite = scales(model), values > -np.inf
         cautious = values - np.abs(lattice.bends(values)).sum(axis=0) / 4
         ruin = cautious.min(where=finite, initial=0) - 100 * window_spread(lattice, values)[1]

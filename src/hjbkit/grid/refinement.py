@@ -152,7 +152,7 @@ class Refinement:
 
     def _most_cells(self, used: Callable[[Lattice], float]) -> int:
         fits = bisect.bisect(
-            PLAIN, 1, key=lambda n: used(self.padding.lattice(np.full((self.space.dim, 1), n)))
+            PLAIN, 1.0, key=lambda n: used(self.padding.lattice(np.full((self.space.dim, 1), n)))
         )
         return PLAIN[max(fits - 1, 0)]
 

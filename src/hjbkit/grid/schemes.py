@@ -41,7 +41,7 @@ def scheme_for(model: Model) -> Scheme:
 
 def _mesh(model: Model, box: np.ndarray, count: int) -> np.ndarray:
     """Controls (m, many) on `count` points a side. A ball gets more directions and fewer lengths."""
-    lines = list(np.linspace(*box, count).T)
+    lines = list(np.linspace(box[0], box[1], count).T)
     if model.polar:
         angles = np.tan(np.linspace(-np.pi, np.pi, 4 * (count // 2 + 1), endpoint=False) / 4)
         lines = [*[angles] * (len(lines) - 1), np.linspace(0, box[1, -1], count // 3 + 2)]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.arrays import MANY_LANES, Array, hot_loop, on_all_cores
-from hjbkit.grid.chain import Chain
 from hjbkit.grid import kernels
+from hjbkit.grid.chain import Chain
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import Undefined
 from hjbkit.problem.model import Model
@@ -55,7 +55,7 @@ class HeldChain:
         self.chain.quit[:] -= toll
 
     def end_at_edge(self, faces: np.ndarray, payoffs: np.ndarray) -> None:
-        """From now on, meeting one of these faces of the edge ends the process and pays what `payoffs` has for that node."""
+        """From now on, meeting one of these faces of the edge ends the process, for that node's payoff."""
         chain, lanes = self.chain, self.lanes
         closed = np.append(faces, False)[lanes.edge_face]
         meets = closed[..., None] & (

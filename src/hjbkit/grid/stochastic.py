@@ -140,7 +140,8 @@ class UpwindScheme:
         if not np.isfinite(final[~upwind.arrived]).all():
             raise Undefined(faulty_states(model, upwind.states))
         values = last = np.where(upwind.arrived, upwind.quit, np.maximum(final, upwind.stop))
-        at_horizon, kept, episodes, since = values, {}, [], times[0]
+        episodes: list[Episode] = []
+        at_horizon, kept, since = values, {}, times[0]
         for k in range(1, steps + 1):
             upwind.set_time(times[k])
             dt = times[k - 1] - times[k]

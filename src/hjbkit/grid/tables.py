@@ -219,7 +219,7 @@ class Tables:
             len(self.times), -1
         )
         return np.nan_to_num(
-            np.gradient(known, self.times, axis=0, edge_order=min(2, len(known) - 1)), nan=-np.inf
+            np.gradient(known, self.times, axis=0, edge_order=2 if len(known) > 2 else 1), nan=-np.inf
         ).reshape(-1)
 
 

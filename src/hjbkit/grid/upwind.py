@@ -1,7 +1,6 @@
 """A model on a lattice: what surrounds each node, its best control, and the rows that follow."""
 
 import functools
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -154,8 +153,8 @@ class Upwind:
     ) -> tuple[Coefficients, np.ndarray]:
         """Choose at every node, and bury those that can neither go on nor quit, layer by layer."""
         process, runaway = self._choose(np.arange(self.size), local, friction)
-        again = runaway
-        for layer in itertools.count():
+        again, layers = runaway, 0
+        while True:
             if (nodes := np.flatnonzero(again)).size:
                 part = Local(*(field[..., nodes] for field in local))
                 redone, _ = self._choose(nodes, part, np.where(runaway, restraint, friction)[nodes])
@@ -168,9 +167,10 @@ class Upwind:
             if not dying.any():
                 break
             self.bury(dying)
+            layers += 1
             again = self.lattice.largest_near(dying) & ~self.dead
         if (
-            layer > MOST_LAYERS
+            layers > MOST_LAYERS
             and len(self.lattice.shape) > 1
             and not self.lattice.in_window(self.dead).all()
         ):

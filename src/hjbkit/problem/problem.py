@@ -108,7 +108,7 @@ class Problem(KnownKeywords):
             )
         if not isinstance(self.controls, Choices | Box | Ball | None):
             raise ProblemError(
-                f"`controls` must be hk.Choices([...]), hk.Box(low, high) or hk.Ball(radius, dim), not {self.controls!r:.80}."
+                f"`controls` must be hk.Choices([...]), hk.Box(...) or hk.Ball(...), not {self.controls!r:.80}."
             )
 
 

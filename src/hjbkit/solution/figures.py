@@ -72,7 +72,7 @@ def _value(axes: Axes, solution: "Solution", view: View) -> str:
     elif np.isfinite(solution.report.error):
         for curve, error in zip(value, view.sample(solution.error), strict=True):
             axes.fill_between(
-                *view.coordinates, curve - error, curve + error, color=INKS[0], alpha=0.2, linewidth=0
+                view.coordinates[0], curve - error, curve + error, color=INKS[0], alpha=0.2, linewidth=0
             )
     return name.capitalize() + (", infinite in grey" if view.is_map and np.ma.is_masked(value) else "")
 
@@ -169,7 +169,7 @@ def _field(
         )
     axes.set_ylabel(name)
     if np.ma.ptp(by_regime) < 0.02 * np.abs(by_regime).max():  # a constant should look like one
-        axes.set_ylim(np.sort(by_regime.mean() * np.array([0.9, 1.1])))
+        axes.set_ylim(*np.sort(by_regime.mean() * np.array([0.9, 1.1])))
     if len(view.regimes) > 1:
         axes.legend(frameon=False)
     return None

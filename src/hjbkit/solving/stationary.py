@@ -11,9 +11,9 @@ import numpy as np
 from hjbkit.arrays import Array, float64, map_lanes, namespace
 from hjbkit.errors import ProblemError
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.tables import Tables
 from hjbkit.grid.solver import require_few_states
 from hjbkit.grid.stationary import Masses, long_run_masses
+from hjbkit.grid.tables import Tables
 from hjbkit.problem.functions import Wanted
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import describe
