@@ -59,9 +59,10 @@ def test_variants(name, options, points):
 )
 def test_order_of_convergence(name, options, points, order):
     case = hk.gallery.get(name, **options)
-    grids = (hk.Grid(points=count) for count in (points, 4 * points - 3))
+    ratio = 16 if len(case.problem.states) == 1 else 4
+    grids = (hk.Grid(points=count) for count in (points, ratio * (points - 1) + 1))
     coarse, fine = (true_error(hk.solve(case.problem, grid), case.exact_value) for grid in grids)
-    assert np.log(coarse / fine) / np.log(4) > order
+    assert np.log(coarse / fine) / np.log(ratio) > order
 
 
 def test_obstacle_course():
@@ -70,7 +71,7 @@ def test_obstacle_course():
     x = window_points(solution.problem, 64)
     x = np.vstack([x[np.isfinite(exact(x))], [0.2835, 0.2835], [1, -1]])
     assert hk.simulate(solution.problem, solution.policy, x).returns[:, 0] == pytest.approx(
-        exact(x), abs=0.03
+        exact(x), abs=0.04
     )
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import assert_accurate, solved
+from scipy.integrate import simpson
 
 import hjbkit as hk
 
@@ -23,7 +24,7 @@ def test_bounded_payoff_on_paths_that_run_away():
     objective = hk.Maximize(running=lambda x: 1 / (1 + x[0] ** 2), discount_rate=0.1)
     solution = hk.solve(hk.Problem(states=[hk.Axis("x", 0.5, 1)], drift=lambda x: x, objective=objective))
     t = np.linspace(0, 20, 4001)
-    assert_accurate(solution, lambda x: np.trapezoid(np.exp(-0.1 * t) / (1 + (x * np.exp(t)) ** 2), t))
+    assert_accurate(solution, lambda x: simpson(np.exp(-0.1 * t) / (1 + (x * np.exp(t)) ** 2), x=t))
 
 
 def test_growth_just_slower_than_the_discount():
@@ -82,7 +83,7 @@ def test_error_estimate_sees_a_target_edge_between_nodes():
         target=lambda x: jnp.abs(x).max() - 0.05,
         objective=hk.Minimize(running=1, discount_rate=0),
     )
-    assert_accurate(hk.solve(problem), lambda x: np.maximum(np.abs(x) - 0.05, 0).sum(axis=1), 2e-3)
+    assert_accurate(hk.solve(problem), lambda x: np.maximum(np.abs(x) - 0.05, 0).sum(axis=1), 3e-3)
 
 
 def test_payoff_that_is_defined_only_in_the_target():

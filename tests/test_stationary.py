@@ -18,7 +18,9 @@ def law(states, **motion):
 def test_law_reaches_past_the_window():
     found, x = law([hk.Axis("x", -0.5, 1)], drift=lambda x: -x, diffusion=1.0), np.linspace(-0.5, 1, 7)
     assert found.density(x) == pytest.approx(stats.norm.pdf(x, 0, np.sqrt(0.5)), rel=1e-3)
-    assert found.expect(lambda x: jnp.array([1, x[0], x[0] ** 2])) == pytest.approx([1, 0, 0.5], abs=1e-3)
+    assert found.expect(lambda x: jnp.array([x[0], x[0] ** 2, x[0] ** 4])) == pytest.approx(
+        [0, 0.5, 0.75], abs=1e-3
+    )
 
 
 def test_density_on_a_log_axis_is_per_unit_of_the_state():
@@ -41,6 +43,11 @@ def test_oscillator_with_noise_on_the_speed_alone():
     assert found.density([0.3, 0]) == pytest.approx(
         stats.multivariate_normal(cov=covariance).pdf([0.3, 0]), rel=0.01
     )
+
+
+def test_law_that_loses_some_paths_is_refused():
+    with pytest.raises(hk.ProblemError, match="process ends"):
+        law([hk.Axis("x", -1, 2, "exit")], drift=lambda x: x * (1 - x))
 
 
 def test_households_agree_with_simulation():

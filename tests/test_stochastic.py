@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from conftest import assert_accurate, assert_earns, true_error, window_points
 from jax.scipy.special import ndtri
-from scipy import linalg, stats
+from scipy import integrate, linalg, special, stats
 
 import hjbkit as hk
 
@@ -143,6 +143,58 @@ LINES = {
             objective=hk.Minimize(running=lambda x, u: 1 + u**2 / 4, discount_rate=0),
         ),
         lambda x: 1 - np.abs(x),
+    ),
+    "a narrow hill between convex slopes": (
+        lambda: on_line(
+            0,
+            1,
+            "reflect",
+            controls=hk.Box(-1, 1),
+            objective=hk.Maximize(
+                running=lambda x, u: x[0] + jnp.maximum(u**2, 3 - 400 * (u - 0.3) ** 2), discount_rate=1
+            ),
+        ),
+        lambda x: x + 3,
+    ),
+    "a rare escape": (
+        lambda: on_line(
+            -1,
+            1,
+            "exit",
+            drift=lambda x: -x,
+            diffusion=0.3,
+            objective=hk.Minimize(running=1, discount_rate=0),
+        ),
+        np.vectorize(
+            lambda x: (
+                np.sqrt(np.pi)
+                / 0.3
+                * integrate.quad(lambda z: np.exp((z / 0.3) ** 2) * special.erf(z / 0.3), abs(x), 1)[0]
+            )
+        ),
+    ),
+    "an undiscounted control in small units": (
+        lambda: on_line(
+            -1,
+            1,
+            "exit",
+            controls=ANY,
+            drift=lambda x, u: 1e6 * u,
+            diffusion=1.0,
+            objective=hk.Minimize(running=lambda x, u: 1 + (1e6 * u) ** 2 / 2, discount_rate=0),
+        ),
+        lambda x: np.log(np.cosh(2**0.5) / np.cosh(2**0.5 * x)),
+    ),
+    "a payoff that varies across the target's edge": (
+        lambda: on_line(
+            -1,
+            1,
+            "reflect",
+            diffusion=1.0,
+            target=lambda x: 0.77 - x[0] ** 2,
+            objective=hk.Maximize(exit=lambda x: x[0] ** 2, discount_rate=0.5),
+        ),
+        lambda x: np.where(x**2 < 0.77, 0.77 * np.cosh(x) / np.cosh(0.77**0.5), x**2),
     ),
     "a call": (call, call_price),
     "a call on a linear axis": (lambda: call("linear"), call_price),
@@ -373,6 +425,29 @@ def test_a_solution_with_everything_survives_its_file(tmp_path):
     )
 
 
+def test_stopping_at_the_last_moment():
+    solution = hk.solve(on_line(0, 1, "reflect", objective=hk.Maximize(running=0.1, stop=1, horizon=1)))
+    assert solution.value(0.5) == pytest.approx(1.1)
+    assert_earns(solution, 0.5, slack=1e-3, paths=1)
+
+
+def test_target_that_appears_late():
+    problem = on_line(
+        0, 1, "reflect", target=lambda x, t: x[0] - (t - 0.5), objective=hk.Minimize(running=1, horizon=2)
+    )
+    assert hk.solve(problem).value(0.3) == pytest.approx(0.8, abs=5e-3)
+
+
+def test_noisy_path_is_paid_inside_the_target():
+    objective = hk.Maximize(exit=lambda x: jnp.abs(x[0]) <= 0.2, discount_rate=0)
+    assert_earns(
+        hk.solve(
+            on_line(0, 1, "exit", diffusion=1.0, target=lambda x: x[0] ** 2 - 0.04, objective=objective)
+        ),
+        0.6,
+    )
+
+
 def test_closed_form_candidate_has_no_residual():
     problem = hk.gallery.get("merton").problem
     candidate = hk.Solution.from_function(problem, lambda x: -1 / (0.04625**2 * x[0]))
@@ -381,6 +456,26 @@ def test_closed_form_candidate_has_no_residual():
 
 
 ILL_POSED = [
+    (
+        lambda: regulator().replace(controls=hk.Box(0, 1), running=lambda x, u: -1 / u),
+        "Hamiltonian is unbounded",
+    ),
+    (
+        lambda: regulator().replace(
+            controls=hk.Box(0, 1), regimes=lambda x, u: (u - 0.01) * jnp.array([[-1, 1], [1, -1]])
+        ),
+        "no generator",
+    ),
+    (
+        lambda: on_line(
+            0,
+            1,
+            "constrain",
+            drift=lambda x: (x - 0.5) * (1 - x),
+            objective=hk.Maximize(running=1, horizon=0.1),
+        ),
+        "cannot tell how far",
+    ),
     (lambda: regulator().replace(running=lambda x: x[0] ** 2), "Hamiltonian is unbounded"),
     (lambda: regulator().replace(running=lambda x, u: -(u**2)), "Hamiltonian is unbounded"),
     (

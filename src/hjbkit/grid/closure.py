@@ -7,7 +7,7 @@ import numpy as np
 
 from hjbkit.grid.generator import Coefficients
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.level import Edge, distance, window_spread
+from hjbkit.grid.level import Edge, distance, stakes, window_spread
 from hjbkit.grid.padding import start_weights
 
 if TYPE_CHECKING:
@@ -26,12 +26,6 @@ class Closure:
     def doubted(self, face: np.ndarray) -> np.ndarray:
         """For faces numbered side * d + axis, or -1 for none."""
         return np.append(~(self.forbidden | self.trusted), False)[face]
-
-
-def stakes(lattice: Lattice, values: np.ndarray) -> np.ndarray:
-    """For each node, a loss that would leave it well below both its value and every value of the window."""
-    centre, scale = window_spread(lattice, values)
-    return np.abs(np.where(values > -np.inf, values, centre) - centre) + scale
 
 
 def weigh_edge(

@@ -8,12 +8,12 @@ import numpy as np
 
 from hjbkit.grid import semi_lagrangian
 from hjbkit.grid.chain import QUIT, Chain, Plan
-from hjbkit.grid.closure import Closure, gap_between, stakes, weigh_edge
+from hjbkit.grid.closure import Closure, gap_between, weigh_edge
 from hjbkit.grid.fixed_point import solve_chain
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.level import Edge, Level, Undefined
+from hjbkit.grid.level import Edge, Level, stakes
 from hjbkit.grid.linear import Inverse
-from hjbkit.grid.padding import start_weights
+from hjbkit.grid.padding import Undefined, start_weights
 from hjbkit.grid.policy_table import tabulate_choices
 from hjbkit.grid.resting import allow_resting
 from hjbkit.grid.semi_lagrangian import HeldChain

@@ -46,7 +46,7 @@ def assemble(
     dim, size = smooth.shape
     regimes = len(process.switching)
     layer = size // regimes
-    width = 4 * dim + regimes + (2 * dim * (dim + 1) if mixed else 0)
+    width = 4 * dim + regimes + (4 * dim * dim if mixed else 0)
     entries, columns, starts = (
         np.empty(size * width),
         np.empty(size * width, np.int32),

@@ -58,7 +58,7 @@ class Lattice:
         return table.reshape(-1, *self.shape)
 
     def in_window(self, table: np.ndarray) -> np.ndarray:
-        return self.layers(table)[(..., *self.window)]
+        return self.layers(table)[(slice(None), *self.window)]
 
     def states(self, t: float = 0.0) -> State:
         """Every node in every regime."""

@@ -10,14 +10,6 @@ import numpy as np
 from hjbkit.arrays import Array, namespace
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.stencils import Stencils, smoothness
-from hjbkit.problem.space import State
-
-
-class Undefined(Exception):
-    """The model gives no usable result at these states."""
-
-    def __init__(self, states: State) -> None:
-        self.states = states
 
 
 @dataclass(frozen=True)
@@ -113,3 +105,9 @@ def window_spread(lattice: Lattice, values: np.ndarray) -> tuple[float, float]:
         return 0.0, 1.0
     low = window.min(where=window > -np.inf, initial=high)
     return float(low + high) / 2, float(max(high - low, 1e-6 * abs(high), 1e-100))
+
+
+def stakes(lattice: Lattice, values: np.ndarray) -> np.ndarray:
+    """For each node, a loss that would leave it well below both its value and every value of the window."""
+    centre, scale = window_spread(lattice, values)
+    return np.abs(np.where(values > -np.inf, values, centre) - centre) + scale

@@ -47,7 +47,7 @@ class Inverse:
     """Solves with a matrix A = I - P, or one of high order that such a monotone one preconditions."""
 
     def __init__(self) -> None:
-        self.converged = True
+        self.converged: Any = True
         self.factors: Any = None
         self._steps = 0
         self._renew: Callable[[], sparse.csr_array] | None = (
@@ -92,6 +92,7 @@ class Inverse:
     ) -> np.ndarray:
         """To a residual of `tolerance` times `right`, with each row measured against its `sizes`."""
         trans, matrix = ("T", self.matrix.T) if transposed else ("N", self.matrix)
+        self.converged = True
         if self.direct or not right.any():
             return self.factors.solve(right, trans)
         self._steps = 0

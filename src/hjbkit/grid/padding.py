@@ -1,6 +1,8 @@
 """How far the grid reaches past open faces: wide at first, then only as far as paths go."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -8,13 +10,21 @@ import numpy as np
 from hjbkit.errors import ProblemError
 from hjbkit.grid.lattice import BEND, Lattice
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import first_fault, require_defined
+from hjbkit.problem.probing import describe, first_fault, require_defined
 from hjbkit.problem.space import Space, State
 
 SURVEY = (2.0, 1.0, 0.75, 0.5)
 """The first padding by dimension. It reaches 370, 6.8, 2.5 and 0.9 window widths."""
 WIDEST = (10.0, 5.0, 4.0, 4.0)
 """This reaches 1e16, 6e7, 1e6 and 1e6 window widths."""
+T = TypeVar("T")
+
+
+class Undefined(Exception):
+    """The model gives no usable result at these states."""
+
+    def __init__(self, states: State) -> None:
+        self.states = states
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,17 @@ class Padding:
         # Paths swing further out than the nodes at which their holds end.
         return replace(self, share=np.minimum(1.15 * needed / lattice.cells, self.share))
 
-    def short_of(self, model: Model, lattice: Lattice, states: State) -> "Padding":
+    def attempt(self, model: Model, cells: np.ndarray, work: Callable[[Lattice], T]) -> tuple["Padding", T]:
+        """Do `work` on the lattice, pulled in as far as it takes for the model to be defined on it."""
+        padding = self
+        while True:
+            lattice = padding.lattice(cells)
+            try:
+                return padding, work(lattice)
+            except Undefined as undefined:
+                padding = padding._short_of(model, lattice, undefined.states)
+
+    def _short_of(self, model: Model, lattice: Lattice, states: State) -> "Padding":
         """Pulled in until it excludes the states, at which the model is undefined."""
         offset = (lattice.position(states.y) - lattice.padding[0]) / lattice.cells
         depths = np.where(self.space.faces("open"), np.stack([-offset, offset - 1]), 0).clip(min=0)
@@ -71,6 +91,8 @@ class Padding:
             side, axis = map(int, np.unravel_index(depths[..., nearest].argmax(), limit.shape[:2]))
             limit[side, axis] = max(depths[side, axis, nearest] - 1e-8, 0)
             faults[side, axis] = first_fault(model, states.take([nearest])) or "the model is undefined"
+        if np.array_equal(limit, self.limit):
+            raise ProblemError(f"The model is undefined at {describe(model, states, 0)}.")
         return replace(self, limit=limit, faults=faults)
 
     def exhausted(self) -> np.ndarray:

@@ -2,15 +2,15 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hjbkit.arrays import Array
-from hjbkit.errors import ConvergenceError, ProblemError
+from hjbkit.errors import ConvergenceError
 from hjbkit.grid import stencils
 from hjbkit.grid.generator import Coefficients
-from hjbkit.grid.level import window_spread
+from hjbkit.grid.level import stakes
 from hjbkit.grid.linear import Inverse
 from hjbkit.grid.upwind import System, Upwind
 from hjbkit.problem.probing import describe
@@ -61,9 +61,10 @@ class PolicyIteration:
         allowed = self._nowhere() | (smooth_terms is not None)
         best, stalled = np.inf, 0
         for round_ in range(300 + 4 * int(lattice.cells.max() ** 0.5)):
-            centre, scale = window_spread(lattice, np.where(upwind.dead, -np.inf, values))
+            stake = stakes(lattice, np.where(upwind.dead, -np.inf, values))
+            scale = stake.min()
             smooth = allowed & upwind.clear & stencils.smoothness(upwind.stencils, values, scale)
-            process, runaway = upwind.best(values, smooth, self.pace)
+            process, runaway = upwind.best(values, smooth, stake, self.pace)
             smooth &= upwind.clear & ~runaway
             if round_ > 1:  # from now on nodes only ever fall back, so the iteration cannot cycle
                 smooth &= ~lattice.largest_near((allowed & ~smooth).any(axis=0) & (round_ > 2))
@@ -74,7 +75,6 @@ class PolicyIteration:
                     axis=0
                 )
                 now = Terms(*(np.where(gentle, *pair) for pair in zip(smooth_terms, terms, strict=True)))
-            stake = scale + np.abs(values - centre)
             if self.undamped:
                 now = self._braked(
                     process, smooth, values, now, 4 * stake / lattice.cells.max() * 1.5 ** min(round_, 80)
@@ -90,13 +90,13 @@ class PolicyIteration:
             if not np.isfinite(change):
                 break
             if change <= precision and round_ + 1 >= least_rounds and self.inverse.converged:
-                self._require_bounded(runaway & (solved.system.duration > 0))
+                upwind.require_bounded(runaway & (solved.system.duration > 0))
                 return solved
             best, stalled = (change, 0) if change < best / 2 else (best, stalled + 1)
             if stalled >= PATIENCE and allowed.any():
                 allowed = allowed & ~lattice.largest_near(moves > change / 4, 2)
                 best, stalled = np.inf, 0
-        self._require_bounded(runaway)
+        upwind.require_bounded(runaway)
         raise ConvergenceError(
             f"Policy iteration on {upwind.size:,} nodes did not settle; it moves most at "
             f"{describe(upwind.model, upwind.states, int(np.argmax(moves)))}. Check that the problem has a "
@@ -129,8 +129,9 @@ class PolicyIteration:
         for _ in range(30):  # where to stop is settled without choosing the controls again
             # In a plane, the long jumps of correlated noise fill a factorisation more than high order does.
             plain = smooth if upwind.mixed and len(smooth) == 2 else self._nowhere()
-            monotone = functools.partial(upwind.system, process, plain, values, *terms)
-            self.inverse.update(system.matrix, len(smooth), lambda monotone=monotone: monotone().matrix)
+            self.inverse.update(
+                system.matrix, len(smooth), functools.partial(self._matrix, process, plain, values, terms)
+            )
             values = values + self.inverse.solve(system.right - system.matrix @ values, 1e-4, sizes=stake)
             if not upwind.model.has("stop"):
                 break
@@ -139,12 +140,5 @@ class PolicyIteration:
                 break
         return Solved(values, process, system)
 
-    def _require_bounded(self, runaway: np.ndarray) -> None:
-        upwind = self.upwind
-        nodes = upwind.lattice.in_window(np.arange(upwind.size)).ravel()
-        if (nodes := nodes[runaway[nodes]]).size:
-            raise ProblemError(
-                f"The Hamiltonian is unbounded: at {describe(upwind.model, upwind.states, nodes[len(nodes) // 2])} "
-                "an ever larger control gains ever more. Bound the `Box`, or give large controls a cost that "
-                "outgrows their effect."
-            )
+    def _matrix(self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms) -> Any:
+        return self.upwind.system(process, smooth, values, *terms).matrix

@@ -11,7 +11,7 @@ from hjbkit.errors import ProblemError
 from hjbkit.grid.closure import Closure
 from hjbkit.grid.estimate import Estimate, estimate
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.level import Edge, Level, Undefined, window_spread
+from hjbkit.grid.level import Edge, Level, window_spread
 from hjbkit.grid.padding import Padding
 from hjbkit.grid.schemes import Scheme
 
@@ -31,6 +31,8 @@ class Refinement:
         self.closure = Closure(*np.zeros((2, 2, self.space.dim, 1), bool))
         self.levels: list[Level] = []
         self.found = Estimate()
+        self._blown_up_to = 0.0
+        """The value's range when padding last failed to settle the edge."""
 
     @property
     def misses_target(self) -> bool:
@@ -96,21 +98,23 @@ class Refinement:
         # The edge need be no better than the error that the finest level is expected to have.
         expected = self.found.discretisation * (cells.max() / finest) ** max(self.found.order, 1) / 2
         aim = max(self.tolerance, min(expected, 1e-2) if np.isfinite(expected) else 0)
+        narrow, narrow_scale = self.padding, 0.0
         while True:
-            level = self._solve(cells, aim)
-            found = estimate(self.model, [*self.levels, level], self.scheme.highest_order)
-            log.info("%s nodes: estimated error %.1e", f"{level.lattice.size:,}", found.error)
-            edge = level.edge
+            level, found = self._solve(cells, aim)
+            edge, scale = level.edge, window_spread(level.lattice, level.at_start.values)[1]
+            narrow_scale = narrow_scale or scale
             if edge is None or edge.gap <= max(aim / 5, min(found.discretisation / 3, 0.01)):
                 break
             wider = self.padding.grown(edge.faces)
-            if np.array_equal(wider.share, self.padding.share):
-                if not self._settle_edge(level, edge):
-                    break
-            elif used(wider.lattice(cells)) > (1 if len(self.levels) > 1 else 1 / 4):
-                break
-            else:
+            affordable = used(wider.lattice(cells)) <= (1 if len(self.levels) > 1 else 1 / 4)
+            if affordable and not np.array_equal(wider.share, self.padding.share):
                 self.padding = wider
+            elif not self._settle_edge(edge, scale):
+                # A coarse grid can smear bounded paths out to the edge, and the wider it is, the worse.
+                if edge.gap > 0.05 and scale > 10 * narrow_scale:
+                    self.padding, edge = narrow, None
+                    level, found = self._solve(cells, aim)
+                break
             del level, edge
         self.levels.append(level)
         self.found = found
@@ -118,26 +122,27 @@ class Refinement:
             self.padding = self.padding.trimmed(level.lattice, edge.visits, aim / 50)
             self.padding = self.padding.grown(edge.faces & (edge.gap > aim / 5))
 
-    def _solve(self, cells: np.ndarray, aim: float) -> Level:
-        while True:
-            lattice = self.padding.lattice(cells)
+    def _solve(self, cells: np.ndarray, aim: float) -> tuple[Level, Estimate]:
+        def work(lattice: Lattice) -> Level:
             self._require_memory(lattice)
-            try:
-                return self.scheme.solve(lattice, self.levels[-1] if self.levels else None, aim, self.closure)
-            except Undefined as undefined:
-                self.padding = self.padding.short_of(self.model, lattice, undefined.states)
+            return self.scheme.solve(lattice, self.levels[-1] if self.levels else None, aim, self.closure)
 
-    def _settle_edge(self, level: Level, edge: Edge) -> bool:
+        self.padding, level = self.padding.attempt(self.model, cells, work)
+        found = estimate(self.model, [*self.levels, level], self.scheme.highest_order)
+        log.info("%s nodes: estimated error %.1e", f"{level.lattice.size:,}", found.error)
+        return level, found
+
+    def _settle_edge(self, edge: Edge, scale: float) -> bool:
         """Judge the faces that matter even at the widest padding; true if the level must be solved again."""
         faces = edge.faces & self.padding.exhausted()
-        if not faces.any() or not self.model.discount_rate:
+        if not faces.any() or not self.model.discount_rate or self.model.has("final"):
             return False
         if abs(edge.value) < 100 * self.scheme.scales.payoff_size / float(self.model.discount_rate):
             self.closure = Closure(self.closure.forbidden, self.closure.trusted | faces)
             return True
-        # A coarse grid can smear bounded paths out to the edge, but then refining changes everything.
-        scales = [window_spread(each.lattice, each.at_start.values)[1] for each in (*self.levels[-1:], level)]
-        if edge.gap < 0.05 or len(scales) < 2 or not 1 / 3 < scales[0] / scales[1] < 3:
+        # Real growth looks the same on two levels, and a coarse grid's smearing does not.
+        repeated, self._blown_up_to = 1 / 3 < self._blown_up_to / scale < 3, scale
+        if edge.gap < 0.05 or not repeated:
             return False
         if edge.value > 0:
             side, axis, _ = np.argwhere(faces)[0]

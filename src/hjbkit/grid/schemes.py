@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
+from hjbkit.arrays import spread_points
 from hjbkit.grid.deterministic import SemiLagrangian
 from hjbkit.grid.stochastic import UpwindScheme
 from hjbkit.problem.model import Model
@@ -23,15 +25,19 @@ def scheme_for(model: Model) -> Scheme:
     if not model.continuous:
         return SemiLagrangian(model, scales(model))
     space, size = model.space, len(model.choices)
+    if size > 3 or not np.isfinite(probe(model, State.of(space.sample(1)))["controls.high"]).all():
+        return UpwindScheme(model, scales(model))
     inside = space.sample(128)
     state = State.of(np.hstack([inside, space.confine(9 * inside - 4 * space.window.sum(axis=0))]))
-    tried = probe(model, state)
+    # So many controls are tried that no hill which the maximiser would find is missed.
+    dense = replace(model, choices=0.005 + 0.99 * spread_points(size, 96))
+    tried = probe(dense, state)
     box = np.array(
         [np.broadcast_to(tried[f"controls.{side}"][:, 0], (size, 256)) for side in ("low", "high")]
     )
-    if size <= 3 and np.isfinite(box).all() and not np.ptp(box, axis=2).any():
+    if np.isfinite(box).all() and not np.ptp(box, axis=2).any():
         corners = _mesh(model, box[..., 0], 2)
-        if not model.polar and _corners_suffice(model, state, tried, corners):
+        if not model.polar and _corners_suffice(dense, state, tried, corners):
             finite = model.with_choices(np.hstack([corners, corners.mean(axis=1, keepdims=True)]))
             return SemiLagrangian(finite, scales(finite))
         if _must_brake(model, state, _mesh(model, box[..., 0], 9)):

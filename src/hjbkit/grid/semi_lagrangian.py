@@ -11,7 +11,7 @@ from hjbkit.arrays import MANY_LANES, Array, hot_loop, on_all_cores
 from hjbkit.grid import kernels
 from hjbkit.grid.chain import Chain
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.level import Undefined
+from hjbkit.grid.padding import Undefined
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import faulty_states
 from hjbkit.problem.space import State

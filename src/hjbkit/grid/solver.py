@@ -129,5 +129,6 @@ def _require_an_answer(model: Model, refinement: Refinement) -> None:
         f"The problem has no finite value: from every state, every path {' or '.join(causes)}. "
         + "Relax the constraint, or add controls that can keep it; noise across it never can. "
         * bool(constrained)
-        + "Against endless cost, raise `discount_rate`, or add a target or an 'exit' face that can be reached."
+        + "Against endless cost, raise `discount_rate`, or add a target or an 'exit' face that can be "
+        "reached. If the payoff is infinite on a face at zero, leave that face out with scale='log'."
     )

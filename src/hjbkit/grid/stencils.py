@@ -34,8 +34,8 @@ class Stencils(NamedTuple):
         distances = np.where(periodic, (around - index) * lattice.spacing[..., None], y - y[..., 2:3])
         strides = np.cumprod([1, *lattice.shape[:0:-1]])[::-1].copy()
         offsets = (around % counts - index) * strides[:, None, None]
-        layout = (array.ravel().copy() for array in (lattice.cells, periodic))
-        return cls(counts.ravel().copy(), strides, *layout, offsets, distances, _weights(distances, _POINTS))
+        shape, cells, wraps = (array.ravel().copy() for array in (counts, lattice.cells, periodic))
+        return cls(shape, strides, cells, wraps, offsets, distances, _weights(distances, _POINTS))
 
 
 class Sides(NamedTuple):

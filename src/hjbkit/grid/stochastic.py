@@ -9,7 +9,8 @@ import numpy as np
 from hjbkit.grid.closure import Closure, Episode, upwind_edge
 from hjbkit.grid.fixed_point import endless_gain
 from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.level import Level, Undefined
+from hjbkit.grid.level import Level
+from hjbkit.grid.padding import Undefined
 from hjbkit.grid.policy_iteration import PolicyIteration, Solved, Terms
 from hjbkit.grid.policy_table import PolicyTable
 from hjbkit.grid.resting import rest_points
@@ -87,7 +88,7 @@ class UpwindScheme:
         if lattice.space.faces("open").any():
             edge = upwind_edge(iteration, episodes, slices[0].values, closure)
         policy = functools.partial(self._policy, slices)
-        return Level(lattice, values, edge, bool(upwind.arrived.any()), policy, times, high_order=True)
+        return Level(lattice, values, edge, upwind.saw_target, policy, times, high_order=True)
 
     def _policy(self, slices: list["_Slice"]) -> PolicyTable:
         controls = np.hstack([piece.controls for piece in slices])
@@ -101,7 +102,7 @@ class UpwindScheme:
                 self.model, upwind.lattice, ~upwind.must_quit & ~upwind.dead, upwind.stillest
             )
             upwind.quit[resting] = np.maximum(upwind.quit[resting], 0)
-            upwind.clear &= ~upwind.lattice.largest_near(resting, 2)
+            upwind.keep_monotone_near(resting)
         # Without a discount, a vanishing one keeps the value of a plan that never ends finite, if huge.
         terms = Terms(rate or 1e-9 / self.scales.longest_crossing)
         values = coarser.guess_for(upwind.lattice) if coarser else iteration.first_values(terms)
@@ -122,7 +123,7 @@ class UpwindScheme:
             return np.zeros(upwind.size, bool)
         running = np.abs(np.where(going, solved.process.running, 0))
         quits = np.abs(upwind.quit[upwind.quit > -np.inf]).max(initial=0)
-        huge = 1e-5 * np.maximum(running, running.mean()) / terms.decay + 10 * quits
+        huge = 1e-3 * np.maximum(running, running.mean()) / terms.decay + 10 * quits
         if (gaining := np.flatnonzero(solved.values > huge)).size:
             raise endless_gain(upwind.lattice, gaining)
         return (solved.values < -huge) & ~upwind.dead
@@ -135,11 +136,11 @@ class UpwindScheme:
         steps, rate = self._steps(upwind.lattice), float(model.discount_rate)
         share = np.linspace(0, 1, steps + 1)
         times = float(model.horizon) * (1 - 1.25 * share**2 / (share + 0.25)).clip(0)
-        upwind.set_time(times[0])
         final = np.where(upwind.dead, 0, tabulate(model, ["final"], upwind.states)["final"])
         if not np.isfinite(final[~upwind.arrived]).all():
             raise Undefined(faulty_states(model, upwind.states))
-        values = last = np.where(upwind.arrived, upwind.quit, np.maximum(final, upwind.stop))
+        values = last = np.where(upwind.must_quit, upwind.quit, np.maximum(final, upwind.stop))
+        stops_at_horizon = (upwind.stop >= values) & ~upwind.arrived
         episodes: list[Episode] = []
         at_horizon, kept, since = values, {}, times[0]
         for k in range(1, steps + 1):
@@ -163,7 +164,7 @@ class UpwindScheme:
                 since = times[k]
         first = kept[times[1]]
         kept[times[0]] = _Slice(
-            np.where(first.values > -np.inf, at_horizon, -np.inf), first.controls, first.stops
+            np.where(first.values > -np.inf, at_horizon, -np.inf), first.controls, stops_at_horizon
         )
         return np.array(sorted(kept)), [kept[t] for t in sorted(kept)], episodes[::-1]
 

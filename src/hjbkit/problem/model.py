@@ -27,6 +27,7 @@ class Model:
     sign: Array
     functions: dict[str, ModelFunction]
     polar: bool = static()  # the box of `low` and `high` holds angles and a radius
+    trial_size: Array = 1.0  # of the controls to try where a bound is infinite
     t: Array = 0.0  # the time and the regime at which the methods answer, by lane or for all
     regime: Array = 0
 
@@ -127,8 +128,10 @@ class Model:
         if not self.continuous:
             return jax.vmap(self.control, (None, 0))(y, shares)
         low, high = self.bounds(y)
-        odds = shares / (1 - shares)
-        open_below = jnp.where(jnp.isfinite(high), high - odds, jnp.log(odds))
+        odds = self.trial_size * shares / (1 - shares)
+        open_below = jnp.where(
+            jnp.isfinite(high), high - odds, self.trial_size * jnp.log(shares / (1 - shares))
+        )
         open_above = jnp.where(jnp.isfinite(high), low + shares * (high - low), low + odds)
         return jax.vmap(self.from_box)(jnp.where(jnp.isfinite(low), open_above, open_below))
 

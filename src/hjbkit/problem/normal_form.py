@@ -46,7 +46,18 @@ def normal_form(problem: "Problem") -> tuple[Model, Binder]:
 
     rate, horizon, sign = np.array([objective.rate, objective.horizon or np.inf, objective.sign])
     polar = isinstance(problem.controls, Ball) and problem.controls.dim > 1
-    model = Model(binder.space, choices, rate, horizon, sign, functions, polar, np.float64(0), np.int64(0))
+    model = Model(
+        binder.space,
+        choices,
+        rate,
+        horizon,
+        sign,
+        functions,
+        polar,
+        np.float64(1),
+        np.float64(0),
+        np.int64(0),
+    )
     require_timeless(model, functions)
     if model.has("obstacle") and "t" in functions["obstacle"].uses:
         raise ProblemError(

@@ -42,9 +42,13 @@ def bridge(model: Model, y: Array, noise: Array, arc: Arc, key: Array) -> tuple[
         (slope,) = pull_back(jnp.ones_like(level))
         across = (noise * slope).sum(axis=1)
         crossed = least(level, model.later(arc.duration).level("target", arc.end), across, depths[-1]) < 0
-        way = sum(noise * across[:, None]) / sum(across**2)  # the likeliest way there
-        event = jnp.where(crossed, Event.TARGET.value, event)
-        contact = jnp.where(crossed, y - level * way, contact)
+        event, touch = jnp.where(crossed, Event.TARGET.value, event), y
+        for _ in range(3):  # Newton steps that overshoot, as the payoff need only be defined inside
+            level, pull_back = jax.vjp(lambda y: model.level("target", y), touch)
+            across = (noise * pull_back(jnp.ones_like(level))[0]).sum(axis=1)
+            way = sum(noise * across[:, None]) / sum(across**2)  # the likeliest way there
+            touch = touch - jnp.where(level > 0, 1.05 * level * way, 0)
+        contact = jnp.where(crossed, touch, contact)
     cut = Arc(contact, arc.duration / 2, arc.reward / 2, arc.margin)
     return select(event > 0, cut, arc._replace(end=end)), event
 

@@ -38,7 +38,7 @@ def hamiltonian(model: Model, y: Array, u: Array, local: Local) -> Array:
     total = model.running(y, u) + sum(drift * jnp.where(drift > 0, local.slopes[1], local.slopes[0]))
     if model.has("diffusion"):
         spread = covariance(model, y, u)
-        total += sum(sum(spread * local.curvature)) / 2
+        total += sum(sum(row) for row in spread * local.curvature) / 2
         for k in range(len(y) if local.smear is not None else 0):  # such a slope holds some of the curvature
             smeared = jnp.maximum(-drift[k] * local.smear[0, k], drift[k] * local.smear[1, k])
             total -= jnp.minimum(smeared, spread[k, k]) * local.curvature[k, k] / 2

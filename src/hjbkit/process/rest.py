@@ -10,7 +10,7 @@ from hjbkit.problem.space import State
 
 def rates(model: Model, y: Array, u: Array) -> Array:
     """All that must vanish at rest, (rows, lanes). The last row is the running payoff."""
-    noise = sum(jnp.abs(model.noise(y, u)))[: len(y) * model.has("diffusion")]
+    noise = jnp.abs(model.noise(y, u)).sum(axis=0)[: len(y) * model.has("diffusion")]
     return jnp.vstack([model.drift(y, u), noise, sum(model.switching(y, u)), model.running(y, u)])
 
 

@@ -125,16 +125,25 @@ def time_past_event(model: Model, y: Array, arc: Arc, shape: Shape) -> Array:
     It looks at the end, at the middle, and where a parabola or a V through the margins is lowest. That
     catches a path that only grazes a boundary, or passes through a thin region.
     """
-    first, middle = margin(model, y), margin(model.later(arc.duration / 2), shape.midpoint)
-    bend, bulge = first - 2 * middle + arc.margin, 4 * (shape.midpoint - (y + arc.end) / 2)
-    shares = [jnp.where(bend > 0, jnp.clip(0.5 + (first - arc.margin) / (4 * bend), 0, 1), 0.5)]
-    if model.has("target") or model.has("obstacle"):
-        shares.append(kink_share(first, middle, arc.margin))
-    found = jnp.where(middle < 0, 0.5, jnp.where(arc.margin < 0, 1, 0))
-    for share in shares:
-        lowest = margin(model.later(share * arc.duration), y + share * (arc.end - y + (1 - share) * bulge))
-        found = jnp.where((lowest < 0) & ((found == 0) | (share < found)), share, found)
-    return found * arc.duration
+    bulge, duration = 4 * (shape.midpoint - (y + arc.end) / 2), arc.duration
+
+    def margins_at(share: Array) -> dict[Event, Array]:
+        return margins(model.later(share * duration), y + share * (arc.end - y + (1 - share) * bulge))
+
+    seen = (
+        margins(model, y),
+        margins(model.later(duration / 2), shape.midpoint),
+        margins(model.later(duration), arc.end),
+    )
+    found = jnp.where(arc.margin < 0, 1.0, jnp.inf)
+    for event in seen[0]:
+        first, middle, last = (at[event] for at in seen)
+        bend = first - 2 * middle + last
+        shares = [jnp.where(bend > 0, jnp.clip(0.5 + (first - last) / (4 * bend), 0, 1), 0.5)]
+        shares += [kink_share(first, middle, last)] * (event in (Event.TARGET, Event.OBSTACLE))
+        for share, lowest in [(0.5, middle), *((share, margins_at(share)[event]) for share in shares)]:
+            found = jnp.where(lowest < 0, jnp.minimum(found, share), found)
+    return jnp.where(found <= 1, found * duration, 0)
 
 
 def kink_share(first: Array, middle: Array, last: Array) -> Array:

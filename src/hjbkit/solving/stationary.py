@@ -27,14 +27,15 @@ ANY_SHAPE = Wanted("a number or an array", lambda found: found)
 class StationaryDistribution:
     """The long-run law of the state and the regime under a solution's policy.
 
-    It is extrapolated from two grids. `error` is the mass that the extrapolation moved.
+    It is extrapolated from three grids at their measured order. `error` is the mass that this moved.
     """
 
-    def __init__(self, solution: Solution, model: Model, coarse: Masses, fine: Masses) -> None:
-        self._solution, self._model, self._grids = solution, model, (coarse, fine)
-        self._densities = coarse.densities, fine.densities
-        moved = fine.densities - coarse.lattice.resample(coarse.densities, fine.lattice)
-        self.error = float(np.abs(moved * fine.masses / fine.densities.clip(1e-300)).sum())
+    def __init__(self, solution: Solution, model: Model, grids: list[Masses]) -> None:
+        self._solution, self._model, self._grids = solution, model, grids[1:]
+        earlier, last = grids[1].distance_from(grids[0]), grids[2].distance_from(grids[1])
+        # The error of the finest grid, as a share of the last change: 1 at first order, 1/3 at second.
+        self._ahead = 1 / 3 if earlier > 3 * last else 1.0
+        self.error = last * self._ahead
 
     def density(self, x: Any, regime: Any = 0) -> np.ndarray:
         """Per unit of the user's coordinates. Over all regimes it integrates to one; an atom is a spike."""
@@ -42,11 +43,11 @@ class StationaryDistribution:
 
         def query(state: State) -> Array:
             coarse, fine = (
-                grid.lattice.interpolate(table, state.y, state.regime)
-                for grid, table in zip(self._grids, self._densities, strict=True)
+                grid.lattice.interpolate(grid.densities, state.y, state.regime) for grid in self._grids
             )
             xp = namespace(*state)
-            return xp.maximum(2 * fine - coarse, 0) / xp.prod(space.stretch(state.y) + 0 * state.y, axis=0)
+            volume = xp.prod(space.stretch(state.y) + 0 * state.y, axis=0)
+            return xp.maximum(fine + self._ahead * (fine - coarse), 0) / volume
 
         return ask(self._solution.outline, query, x, 0.0, regime)
 
@@ -65,9 +66,8 @@ class StationaryDistribution:
                     f"`f` returns NaN at {describe(model, states, lane)}, which the state reaches."
                 )
             means.append(results @ grid.masses[reached])
-        return np.where(
-            np.isfinite(means).all(axis=0), 2 * np.nan_to_num(means[1]) - np.nan_to_num(means[0]), means[1]
-        )[()]
+        coarse, fine = np.where(np.isfinite(means).all(axis=0), means, 0)
+        return means[1] + self._ahead * (fine - coarse)
 
 
 @jax.jit
@@ -85,12 +85,16 @@ def stationary_distribution(solution: Solution) -> StationaryDistribution:
     if problem.objective.horizon is not None:
         raise ProblemError("A problem with a `horizon` has no long-run law. Use hk.simulate instead.")
     require_few_states(problem)
+    if len(problem.states) == 4 and len(getattr(problem.model.functions.get("diffusion"), "shape", ())) == 2:
+        raise ProblemError(
+            "With four states, the long-run law needs independent noises. Use hk.simulate instead."
+        )
     model = problem.closed_loop(solution.policy)
     unpaid = replace(model, functions=model.functions | {"running": problem.binder.bind("running", 0.0)})
-    coarse, fine = long_run_masses(unpaid)
+    grids = long_run_masses(unpaid)
     if isinstance(solution.representation, Tables) and problem.controls is not None:
-        _require_known_policy(solution.representation.lattice, fine)
-    return StationaryDistribution(solution, model, coarse, fine)
+        _require_known_policy(solution.representation.lattice, grids[-1])
+    return StationaryDistribution(solution, model, grids)
 
 
 def _require_known_policy(solved: Lattice, found: Masses) -> None:
