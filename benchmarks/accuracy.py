@@ -28,7 +28,5 @@ for name, options, tol in runs + [(name, {}, 1e-5) for name in [*SMOOTH, "americ
         true += f"; policy loses {np.max(list(CAR.values()) - earned):.3f}"
     label = " ".join([name, *(f"{key}={value}" for key, value in options.items())])
     size = f"{report.points[0]}^{len(report.points)}"
-    print(
-        f"| {label} | {tol or ''} | {size} | {true} | {report.error:.1e} | {first.report.seconds:.1f} | {report.seconds:.2f} |",
-        flush=True,
-    )
+    times = f"{first.report.seconds:.1f} | {report.seconds:.2f}"
+    print(f"| {label} | {tol or ''} | {size} | {true} | {report.error:.1e} | {times} |", flush=True)

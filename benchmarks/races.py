@@ -15,6 +15,7 @@ from measure import best_time, relative_error, whole_process, window_points
 import hjbkit as hk
 
 LADDER = [2 * round(4 * 1.25**k) + 1 for k in range(40)]
+FOLDER = str(Path(__file__).parent)
 LONGEST_RUN = 20.0
 ACCURACIES = ["very_high", "high", "medium", "low"]
 CHAINS = list(itertools.product(["vi", "mpi", "pi"], [8, 3, 1]))
@@ -56,12 +57,12 @@ def race(name):
     for contender, settings in {"hjbkit": [()], **peers}.items():
         seconds, error, arguments = fastest(contender, name, settings, x, exact, goal)
         ours = ours or seconds
-        code = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import contenders; contenders.{contender}{arguments}()"
-        missed = "" if error <= goal else " (missed)"
-        print(
-            f"| {name} | {goal:.0e} | {contender} {arguments[1:]} | {error:.1e}{missed} | {seconds:.3g} | {seconds / ours:.3g} | {whole_process('-c', code)[0]:.1f} |",
-            flush=True,
+        code = (
+            f"import sys; sys.path.append({FOLDER!r}); import contenders; contenders.{contender}{arguments}()"
         )
+        reached = f"{error:.1e}" + ("" if error <= goal else " (missed)")
+        times = f"{seconds:.3g} | {seconds / ours:.3g} | {whole_process('-c', code)[0]:.1f}"
+        print(f"| {name} | {goal:.0e} | {contender} {arguments[1:]} | {reached} | {times} |", flush=True)
     seconds, solution = best_time(lambda: hk.solve(case.problem, hk.Grid(tol=goal)))
     error = relative_error(
         solution.value(x, regime=np.arange(case.problem.space.regimes)[:, None]).ravel(), exact

@@ -50,6 +50,18 @@ def test_law_that_loses_some_paths_is_refused():
         law([hk.Axis("x", -1, 2, "exit")], drift=lambda x: x * (1 - x))
 
 
+def test_households_with_diffusing_income_spend_what_they_earn():
+    problem = hk.Problem(
+        states=[hk.Axis("assets", 0, 30, "constrain"), hk.Axis("income", 0.5, 1.5, "reflect")],
+        controls=hk.Box(0, np.inf),
+        drift=lambda x, u: (x[1] + 0.03 * x[0] - u, 0.3 * (1 - x[1])),
+        diffusion=(0, 0.2),
+        objective=hk.Maximize(running=lambda x, u: -1 / u, discount_rate=0.05),
+    )
+    found = hk.stationary_distribution(hk.solve(problem, hk.Grid(points=49)))
+    assert found.expect(lambda x, u: u - 0.03 * x[0]) == pytest.approx(1, abs=1e-3)
+
+
 def test_households_agree_with_simulation():
     solution = solved("huggett")
     found = hk.stationary_distribution(solution)

@@ -38,6 +38,19 @@ def regulator(unit=1.0):
     return on_line(-1, 1, controls=ANY, drift=lambda x, u: u / unit, diffusion=0.5, objective=objective)
 
 
+def investor(rate):
+    """The value is finite only for a rate above 0.04125."""
+    return on_line(
+        1,
+        10,
+        scale="log",
+        controls=hk.Box([0, -np.inf], np.inf),
+        drift=lambda x, u: x * (0.02 + 0.05 * u[1]) - u[0],
+        diffusion=lambda x, u: 0.2 * u[1] * x,
+        objective=hk.Maximize(running=lambda x, u: 2 * jnp.sqrt(u[0]), discount_rate=rate),
+    )
+
+
 LINES = {
     "mean exit time": (
         lambda: on_line(0, 1, "exit", diffusion=1.0, objective=hk.Minimize(running=1, discount_rate=0)),
@@ -195,6 +208,39 @@ LINES = {
             objective=hk.Maximize(exit=lambda x: x[0] ** 2, discount_rate=0.5),
         ),
         lambda x: np.where(x**2 < 0.77, 0.77 * np.cosh(x) / np.cosh(0.77**0.5), x**2),
+    ),
+    "noise that grows with the control": (
+        lambda: on_line(
+            -2,
+            2,
+            controls=ANY,
+            drift=lambda x, u: 0.5 * x + u,
+            diffusion=lambda x, u: [[0.3 * x[0], 0.5 * u]],
+            objective=hk.Minimize(running=lambda x, u: x[0] ** 2 + u**2, discount_rate=0.1),
+        ),
+        lambda x: np.roots([0.99 / 4 - 1, 0.99 + 0.25, 1]).max() * x**2,
+    ),
+    "a heavy tail": (lambda: investor(0.055), lambda x: 2 * np.sqrt(x / (2 * (0.055 - 0.04125)))),
+    "a day of high volatility": (
+        lambda: call().replace(
+            diffusion=lambda x, t: x * jnp.where(jnp.abs(t - 0.4) < 0.002, 3, np.sqrt(0.054 / 0.996))
+        ),
+        call_price,
+    ),
+    "a digital option": (
+        lambda: call().replace(final=lambda x: x[0] > 103.3),
+        lambda x: np.exp(-0.05) * stats.norm.cdf((np.log(x / 103.3) + 0.005) / 0.3),
+    ),
+    "a cake with a deadline": (
+        lambda: on_line(
+            0,
+            5,
+            "constrain",
+            controls=hk.Box(0, np.inf),
+            drift=lambda x, u: -u,
+            objective=hk.Maximize(running=lambda x, u: 2 * jnp.sqrt(u), horizon=10),
+        ),
+        lambda x: 2 * np.sqrt(10 * x),
     ),
     "a call": (call, call_price),
     "a call on a linear axis": (lambda: call("linear"), call_price),
@@ -456,6 +502,8 @@ def test_closed_form_candidate_has_no_residual():
 
 
 ILL_POSED = [
+    (lambda: investor(0.04), "no finite value"),
+    (lambda: call().replace(horizon=None, final=None, running=lambda x: x[0]), "no finite value"),
     (
         lambda: regulator().replace(controls=hk.Box(0, 1), running=lambda x, u: -1 / u),
         "Hamiltonian is unbounded",

@@ -32,11 +32,17 @@ class SemiLagrangian:
     """Gives the choices that stand for continuous controls on a grid of so many cells."""
 
     name = "semi-Lagrangian"
-    highest_order = 2.0
+    brackets_edge = True
+    """Its two closures of the edge lie on either side of the truth."""
     least_levels = 3
     least_padding = 0
     first_cells = (64, 16, 8, 6)
     thorough_cells = (1024, 128, 32, 14)
+
+    @property
+    def highest_order(self) -> float:
+        """A region's edge falls between nodes at random, so there a faster fall is luck."""
+        return 1.2 if self.model.has("target") or self.model.has("obstacle") else 2.0
 
     def bytes_for(self, lattice: Lattice) -> float:
         model = self._finite(lattice)
@@ -56,7 +62,7 @@ class SemiLagrangian:
         )
         chain, free = held.chain, held.lanes.region[:, 0] == 0
         if model.discount_rate * self.scales.crossing_time < HARDLY_DISCOUNTED:
-            allow_resting(model, chain, free)
+            allow_resting(model, chain, free, self.scales.longest_crossing)
         stopping = self._allow_stopping(chain, free)
         guess, toll = np.zeros((2, lattice.size))
         if coarser:

@@ -110,11 +110,21 @@ def _correction(chain: Chain, plan: Plan) -> tuple[np.ndarray, bool]:
         plan.choices[circling] = QUIT  # rounding has let a loop look better than it is
         return _correction(chain, plan)
     values = np.where(plan.values > -np.inf, plan.values, 0)
-    residual = reward - inverse.matrix @ values
-    correction = inverse.solve(residual, 1e-4 if chain.discounted else 1e-7)
-    if not inverse.converged and chain.lattice.space.dim <= 2:  # many slow orbits
-        inverse.update(inverse.matrix, 1, lambda: inverse.matrix)
-        return inverse.solve(residual, 0), True
+    # From far below, one pass may overshoot, and then a loop would look better than it is.
+    correction = np.zeros(chain.size)
+    for _ in range(1 if chain.discounted else 3):
+        residual = reward - inverse.matrix @ (values + correction)
+        step = inverse.solve(residual, 1e-4 if chain.discounted else 1e-6)
+        if not inverse.converged and chain.lattice.space.dim <= 2:  # many slow orbits
+            inverse.update(inverse.matrix, 1, lambda: inverse.matrix)
+            step = inverse.solve(residual, 0)
+        correction += step
+        if (
+            np.abs(step).max()
+            < 10
+            * window_spread(chain.lattice, np.where(plan.values > -np.inf, values + correction, -np.inf))[1]
+        ):
+            break
     return correction, inverse.converged
 
 

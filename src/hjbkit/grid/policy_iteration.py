@@ -59,12 +59,12 @@ class PolicyIteration:
         """Iterate from `values`. With `smooth_terms`, use high order where smooth, and those terms away from kinks."""
         upwind, lattice = self.upwind, self.upwind.lattice
         allowed = self._nowhere() | (smooth_terms is not None)
-        best, stalled = np.inf, 0
+        best, stalled, running_away = np.inf, 0, np.inf
         for round_ in range(300 + 4 * int(lattice.cells.max() ** 0.5)):
             stake = stakes(lattice, np.where(upwind.dead, -np.inf, values))
             scale = stake.min()
             smooth = allowed & upwind.clear & stencils.smoothness(upwind.stencils, values, scale)
-            process, runaway = upwind.best(values, smooth, stake, self.pace)
+            process, runaway = upwind.best(values, smooth, stake, max(self.pace, terms.decay))
             smooth &= upwind.clear & ~runaway
             if round_ > 1:  # from now on nodes only ever fall back, so the iteration cannot cycle
                 smooth &= ~lattice.largest_near((allowed & ~smooth).any(axis=0) & (round_ > 2))
@@ -89,7 +89,9 @@ class PolicyIteration:
             values, change = solved.values, moves.max()
             if not np.isfinite(change):
                 break
-            if change <= precision and round_ + 1 >= least_rounds and self.inverse.converged:
+            # Controls may run away for a few rounds, until news of a constraint has reached them.
+            calming, running_away = 0 < runaway.sum() < running_away, runaway.sum()
+            if change <= precision and round_ + 1 >= least_rounds and self.inverse.converged and not calming:
                 upwind.require_bounded(runaway & (solved.system.duration > 0))
                 return solved
             best, stalled = (change, 0) if change < best / 2 else (best, stalled + 1)

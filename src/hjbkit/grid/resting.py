@@ -20,7 +20,7 @@ _by_choice = jax.jit(rates_by_choice)
 _under = jax.jit(lambda model, state, u: rates(model.at(state), state.y, u)[:, None])
 
 
-def allow_resting(model: Model, chain: Chain, free: np.ndarray) -> None:
+def allow_resting(model: Model, chain: Chain, free: np.ndarray, crossing_time: float) -> None:
     """Let the chain quit where it can idle. `free` marks the nodes outside the target and the obstacle."""
     lattice = chain.lattice
     found = _rates(model, lattice, lattice.states())
@@ -37,6 +37,10 @@ def allow_resting(model: Model, chain: Chain, free: np.ndarray) -> None:
         resting[nodes] = True
         idle_controls = _rates(model, lattice, points)[-1] <= 1e-9 * typical[-1]
         _stop_circling(chain, nodes, found[-1], idle_controls[: model.choices.shape[1]].T)
+        # Interpolation can trap a slow spiral on a ring of nodes, so those may quit too, at a generous cost.
+        ring = lattice.largest_near(np.isin(np.arange(chain.size), nodes), 3) & free
+        cost = 10 * crossing_time * lattice.largest_near(np.abs(found[-1]).max(axis=0))
+        np.maximum(chain.quit, -cost, out=chain.quit, where=ring)
     np.maximum(chain.quit, 0, out=chain.quit, where=resting & free)
 
 

@@ -9,7 +9,8 @@ import psutil
 
 from hjbkit.errors import AccuracyError, ProblemError
 from hjbkit.grid.estimate import node_errors
-from hjbkit.grid.refinement import Refinement
+from hjbkit.grid.ladder import Ladder
+from hjbkit.grid.refinement import refine_to, refine_until_accurate
 from hjbkit.grid.schemes import scheme_for
 from hjbkit.grid.tables import Tables
 from hjbkit.problem.arguments import KnownKeywords, as_count, as_positive
@@ -51,15 +52,15 @@ class Grid(KnownKeywords):
         require_few_states(problem)
         memory = self.memory * 1e9 if self.memory else psutil.virtual_memory().total / 2
         scheme = scheme_for(model)
-        refinement = Refinement(scheme, self.tol or DEFAULT_TOLERANCE, memory)
+        ladder = Ladder(scheme, self.tol or DEFAULT_TOLERANCE, memory)
         if self.points is None:
-            refinement.until_accurate(insist=self.tol is not None)
+            refine_until_accurate(ladder, insist=self.tol is not None)
         else:
-            refinement.up_to(self._cells(problem))
-        _require_an_answer(model, refinement)
+            refine_to(ladder, self._cells(problem))
+        _require_an_answer(model, ladder)
 
-        level, found = refinement.levels[-1], refinement.found
-        tables = Tables.of(scheme.model, level, node_errors(refinement.levels, found))
+        level, found = ladder.levels[-1], ladder.found
+        tables = Tables.of(scheme.model, level, node_errors(ladder.levels, found))
         report = Report(
             method=f"grid, {scheme.name}",
             size=level.lattice.size * space.regimes,
@@ -76,7 +77,7 @@ class Grid(KnownKeywords):
             raise AccuracyError(
                 f"The estimated error is {found.error:.2g} on {report.size:,} nodes, and at the measured order "
                 f"of {found.order:.2g} tol={self.tol:g} is out of reach of "
-                f"{'these `points`' if self.points else f'{memory / 1e9:.1f} GB'}. Ask for a larger `tol`, or "
+                f"{'these `points`' if self.points else f'{memory / 1e9:.1f} GB and a few minutes'}. Ask for a larger `tol`, or "
                 "use this error's `.solution`.",
                 solution,
             )
@@ -106,11 +107,11 @@ def require_few_states(problem: Problem) -> None:
         )
 
 
-def _require_an_answer(model: Model, refinement: Refinement) -> None:
-    level, found = refinement.levels[-1], refinement.found
-    if level.edge and found.truncation > max(refinement.tolerance, found.discretisation):
-        refinement.padding.require_room(level.edge.faces)
-    if refinement.misses_target:
+def _require_an_answer(model: Model, ladder: Ladder) -> None:
+    level, found = ladder.levels[-1], ladder.found
+    if level.edge and found.truncation > max(ladder.tolerance, found.discretisation):
+        ladder.padding.require_room(level.edge.faces)
+    if ladder.misses_target:
         raise ProblemError(
             "No path on the grid reaches the target. Check that `target(x) <= 0` holds on a region that is "
             "wider than a cell and not far from the window."

@@ -77,7 +77,7 @@ def _balance(model: Model, sizes: Scales, lattice: Lattice) -> Masses:
     """With a vanishing discount, the time spent at each node tends to the law."""
     upwind = Upwind(model, lattice, sizes.crossing_time, forbidden=np.False_)
     process, zero = upwind.stillest(), np.zeros(upwind.size)
-    decay = 1e-9 / sizes.longest_crossing
+    decay = (1e-9 if lattice.space.dim < 3 else 1e-5) / sizes.longest_crossing
     upwind.quit = np.where(process.running == -np.inf, 0, -np.inf)  # only where the closed loop cannot go on
     system = upwind.system(process, np.zeros(process.drift.shape, bool), zero, decay)
     start, ended = zero.copy(), system.duration == 0
@@ -85,7 +85,10 @@ def _balance(model: Model, sizes: Scales, lattice: Lattice) -> Masses:
     start[ended] = 0
     inverse = Inverse()
     inverse.update(system.matrix, lattice.space.dim, lambda: system.matrix)
-    visits = np.abs(inverse.solve(start, 1e-3, transposed=True))
+    # Up to two dimensions the factors are exact, and iterating on them would only chase rounding.
+    visits = np.abs(
+        inverse.factors.solve(start, "T") if lattice.space.dim < 3 else inverse.solve(start, 1e-3, True)
+    )
     if not inverse.converged:
         raise ConvergenceError(
             "The balance equations of the long-run law did not settle: it mixes too slowly."

@@ -10,17 +10,14 @@ from hjbkit.grid.closure import Closure, Episode, upwind_edge
 from hjbkit.grid.fixed_point import endless_gain
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import Level
-from hjbkit.grid.padding import Undefined
+from hjbkit.grid.marching import MOST_SLICES, Slice, march
 from hjbkit.grid.policy_iteration import PolicyIteration, Solved, Terms
 from hjbkit.grid.policy_table import PolicyTable
 from hjbkit.grid.resting import rest_points
+from hjbkit.grid.timeline import Timeline
 from hjbkit.grid.upwind import Upwind
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import faulty_states, tabulate
 from hjbkit.process.scales import HARDLY_DISCOUNTED, Scales
-
-MOST_SLICES = 129
-EPISODES = 5
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class UpwindScheme:
     name = "upwind with high-order correction"
     least_padding = 2
     first_cells = (32, 12, 6, 4)
-    thorough_cells = (512, 64, 20, 10)
+    brackets_edge = False
 
     @property
     def highest_order(self) -> float:
@@ -41,6 +38,13 @@ class UpwindScheme:
     def least_levels(self) -> int:
         """Free boundaries and kinks converge unevenly, and their errors are local."""
         return 4 if self.highest_order == 2 and self.model.space.dim == 1 else 3
+
+    @property
+    def thorough_cells(self) -> tuple[int, ...]:
+        """At a binding constraint a control varies like a square root, which the value's error hardly shows."""
+        model = self.model
+        binding = model.continuous and model.space.faces("constrain").any() and not model.has("final")
+        return 4096 if binding else 512, 64, 20, 10
 
     def bytes_for(self, lattice: Lattice) -> float:
         dim, nodes = lattice.space.dim, float(lattice.size) * lattice.space.regimes
@@ -53,7 +57,12 @@ class UpwindScheme:
     def effort(self, lattice: Lattice) -> float:
         """In units of a few seconds."""
         nodes = float(lattice.size) * lattice.space.regimes
-        return (nodes + 1000) * (1 + self._steps(lattice) / 8) / 3e5
+        steps = self._timeline.count(self._steps(lattice)) if self.model.has("final") else 0
+        return (nodes + 1000) * (1 + steps / (8 if lattice.space.dim == 1 else 3)) / 3e5
+
+    @functools.cached_property
+    def _timeline(self) -> Timeline:
+        return Timeline.of(self.model)
 
     def _steps(self, lattice: Lattice) -> int:
         if not self.model.has("final"):
@@ -75,12 +84,12 @@ class UpwindScheme:
         )
         iteration = PolicyIteration(upwind, pace, undamped and model.choices.shape[1] > 1)
         if model.has("final"):
-            times, slices, episodes = self._march(iteration, tolerance)
+            times, slices, episodes = march(iteration, self._timeline.times(self._steps(lattice)), tolerance)
         else:
             solved = self._steady(iteration, coarser, tolerance)
             times, slices, episodes = (
                 np.zeros(1),
-                [_Slice.of(upwind, solved)],
+                [Slice.of(upwind, solved)],
                 [Episode(solved.process, np.inf)],
             )
         values = np.concatenate([piece.values for piece in slices])
@@ -90,7 +99,7 @@ class UpwindScheme:
         policy = functools.partial(self._policy, slices)
         return Level(lattice, values, edge, upwind.saw_target, policy, times, high_order=True)
 
-    def _policy(self, slices: list["_Slice"]) -> PolicyTable:
+    def _policy(self, slices: list[Slice]) -> PolicyTable:
         controls = np.hstack([piece.controls for piece in slices])
         stops = np.concatenate([piece.stops for piece in slices]) if self.model.has("stop") else None
         return PolicyTable(controls, None, stops, self.model.continuous)
@@ -127,62 +136,3 @@ class UpwindScheme:
         if (gaining := np.flatnonzero(solved.values > huge)).size:
             raise endless_gain(upwind.lattice, gaining)
         return (solved.values < -huge) & ~upwind.dead
-
-    def _march(
-        self, iteration: PolicyIteration, tolerance: float
-    ) -> tuple[np.ndarray, list["_Slice"], list[Episode]]:
-        """Second-order backward differences in time, on steps that start short, as `final` may have kinks."""
-        model, upwind = self.model, iteration.upwind
-        steps, rate = self._steps(upwind.lattice), float(model.discount_rate)
-        share = np.linspace(0, 1, steps + 1)
-        times = float(model.horizon) * (1 - 1.25 * share**2 / (share + 0.25)).clip(0)
-        final = np.where(upwind.dead, 0, tabulate(model, ["final"], upwind.states)["final"])
-        if not np.isfinite(final[~upwind.arrived]).all():
-            raise Undefined(faulty_states(model, upwind.states))
-        values = last = np.where(upwind.must_quit, upwind.quit, np.maximum(final, upwind.stop))
-        stops_at_horizon = (upwind.stop >= values) & ~upwind.arrived
-        episodes: list[Episode] = []
-        at_horizon, kept, since = values, {}, times[0]
-        for k in range(1, steps + 1):
-            upwind.set_time(times[k])
-            dt = times[k - 1] - times[k]
-            euler = second = Terms(rate + 1 / dt, values / dt)
-            guess = values
-            if k > 2:  # the first steps grow too fast for the two-step formula to be stable
-                growth = dt / (times[k - 2] - times[k - 1])
-                weight = growth / (1 + growth)
-                second = Terms(
-                    rate + (1 + weight) / dt, ((1 + weight) * values + weight * growth * (values - last)) / dt
-                )
-                guess = values + growth * (values - last)
-            solved = iteration.solve(guess, euler, tolerance, second)
-            last, values = values, solved.values
-            if k == 1 or (steps - k) % math.ceil(steps / (MOST_SLICES - 2)) == 0:
-                kept[times[k]] = _Slice.of(upwind, solved)
-            if k * EPISODES // steps > len(episodes):
-                episodes.append(Episode(solved.process, since - times[k]))
-                since = times[k]
-        first = kept[times[1]]
-        kept[times[0]] = _Slice(
-            np.where(first.values > -np.inf, at_horizon, -np.inf), first.controls, stops_at_horizon
-        )
-        return np.array(sorted(kept)), [kept[t] for t in sorted(kept)], episodes[::-1]
-
-
-@dataclass(frozen=True)
-class _Slice:
-    values: np.ndarray
-    controls: np.ndarray
-    stops: np.ndarray
-
-    @classmethod
-    def of(cls, upwind: Upwind, solved: Solved) -> "_Slice":
-        going, controls = solved.system.duration > 0, solved.process.control.copy()
-        stops = ~going & (upwind.stop >= upwind.quit) & (upwind.stop > -np.inf)
-        # A node that quits lends its cells a neighbour's control, which is one that leads to it.
-        known = going.copy()
-        for axis in range(len(upwind.lattice.shape) if controls.size and not going.all() else 0):
-            for neighbour in upwind.lattice.neighbours(np.where(known, np.arange(upwind.size), np.nan), axis):
-                fill = ~known & ~np.isnan(neighbour)
-                controls[:, fill], known[fill] = controls[:, neighbour[fill].astype(int)], True
-        return cls(np.where(upwind.dead, -np.inf, solved.values), controls, stops)

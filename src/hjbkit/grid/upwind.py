@@ -34,6 +34,11 @@ class Upwind(Terrain):
             model.space.dim > 1 and model.has("diffusion") and len(model.functions["diffusion"].shape) == 2
         )
         self._question = Question.blank(model, self.states)
+        self._rein = np.ones(self.size)
+        past = (self.states.y - np.clip(self.states.y, *lattice.space.window)) / lattice.space.width
+        self._loosest = (
+            1e-6 / (1 + np.abs(past).max(axis=0)) ** 4
+        )  # far out, all speeds are many window widths
 
     def set_time(self, t: float) -> None:
         super().set_time(t)
@@ -45,7 +50,8 @@ class Upwind(Terrain):
     ) -> tuple[Coefficients, np.ndarray]:
         """The best controls given `values`, and where the Hamiltonian has no maximum.
 
-        There, as a first guess may well be convex or falling, speeds well above `pace` are held back.
+        There, as a first guess may well be convex or falling, speeds well above `pace` are held back,
+        and less so each time, or the restraint would make a false solution of its own.
         """
         slopes, curvature, smear = stencils.derivatives(
             self.stencils, self.sides, smooth, values, 4 * stake, self.mixed
@@ -53,7 +59,11 @@ class Upwind(Terrain):
         if self.mixed and not self.clear.all():  # mixed differences would reach into a region
             curvature[..., ~self.clear] *= np.eye(len(smooth))[..., None]
         local = Local(slopes, curvature, self._by_regime(np.where(self.dead, -1e100, values)) - values, smear)
-        return self._feasible(self._question._replace(local=local), 0.02 * stake / pace)
+        process, runaway = self._feasible(
+            self._question._replace(local=local), 0.02 * stake / pace * self._rein
+        )
+        self._rein = np.where(runaway, np.maximum(self._rein / 30, self._loosest), self._rein)
+        return process, runaway
 
     def stillest(self) -> Coefficients:
         """The controls that move least, which make a sound first plan whatever the units."""

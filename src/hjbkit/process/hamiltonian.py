@@ -111,7 +111,14 @@ def best_control(
     def project(point: Array) -> Array:
         return point if fence is None else keep_inside(model, y, point, fence)
 
-    point, runaway = maximise(lambda point: score(model.from_box(point)), *model.bounds(y), project)
+    # Far out in the padding, controls grow or shrink with the state.
+    space = model.space
+    past = jnp.abs(y - jnp.clip(y, *space.window))
+    decades = jnp.where(jnp.array(space.logs)[:, None], past, jnp.log1p(past / space.width)) / jnp.log(10)
+    extremity = jnp.maximum(sum(decades) - 3, 0)
+    point, runaway = maximise(
+        lambda point: score(model.from_box(point)), *model.bounds(y), extremity, project
+    )
     u = model.from_box(point)
     if incumbent is not None:  # never a step back, or policy iteration might not end
         new, old = jax.vmap(score)(jnp.stack([u, incumbent]))

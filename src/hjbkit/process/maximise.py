@@ -16,7 +16,6 @@ import numpy as np
 from hjbkit.arrays import Array, first_largest, select
 
 SCAN = 25
-RUNAWAY = 1e16
 PRECISION = 1e-11
 
 _LINEAR = np.linspace(0, 1, SCAN)
@@ -36,11 +35,16 @@ class _Search(NamedTuple):
 
 
 def maximise(
-    function: Callable[[Array], Array], low: Array, high: Array, project: Callable[[Array], Array]
+    function: Callable[[Array], Array],
+    low: Array,
+    high: Array,
+    extremity: Array,
+    project: Callable[[Array], Array],
 ) -> tuple[Array, Array]:
     """The best point (m, lanes), and the lanes in which the function rises without end.
 
     `project` takes each point to the nearest that is allowed, so the search slides along constraints.
+    The geometric scan reaches further by `extremity` powers of ten.
     """
 
     @jax.vmap
@@ -48,6 +52,7 @@ def maximise(
         allowed = project(point)
         return allowed, function(allowed)
 
+    runaway = 10 ** (16 + 1.5 * extremity)
     bounded = jnp.isfinite(high - low)
     anchor = jnp.where(jnp.isfinite(low), low, jnp.where(jnp.isfinite(high), high, 0))
     inward = jnp.where(jnp.isfinite(low), 1, jnp.where(jnp.isfinite(high), -1, 0))
@@ -57,16 +62,18 @@ def maximise(
         search, rival = found
         sweep, axis = jnp.divmod(turn, len(low))
         lowest, highest, origin, here = low[axis], high[axis], anchor[axis], search.point[axis]
-        unbounded = origin + jnp.where(inward[axis] == 0, _LINE[:, None], inward[axis] * _HALF_LINE[:, None])
+        unbounded = origin + _stretched(
+            jnp.where(inward[axis] == 0, _LINE[:, None], inward[axis] * _HALF_LINE[:, None]), extremity
+        )
         geometric = jnp.where(bounded[axis], _between(lowest, highest, _SHARES), unbounded)
-        span = jnp.where(bounded[axis], jnp.inf, 5 * jnp.abs(here - origin) + 1e-12)
+        span = jnp.where(bounded[axis], jnp.inf, 5 * jnp.abs(here - origin) + 1 / runaway)
         linear = _between(jnp.maximum(lowest, here - span), jnp.minimum(highest, here + span), _LINEAR)
         search, second = _scan(evaluate, search, axis, jnp.where(sweep == 0, geometric, linear))
         return search, select((sweep > 0) & (second.value > rival.value), second, rival)
 
     search = _Search(start, jnp.full(low.shape[-1], -jnp.inf), jnp.ones_like(start))
     hills = jax.lax.fori_loop(0, 2 * len(low), scan, (search, search))
-    low, high = jnp.maximum(low, anchor - RUNAWAY), jnp.minimum(high, anchor + RUNAWAY)
+    low, high = jnp.maximum(low, anchor - runaway), jnp.minimum(high, anchor + runaway)
 
     def refine(state: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
         search, going, round_ = state
@@ -79,7 +86,14 @@ def maximise(
 
     tops = jax.lax.map(climb, jax.tree.map(lambda *both: jnp.stack(both), *hills))
     search = jax.tree.map(lambda both: jnp.where(tops.value[1] > tops.value[0], both[1], both[0]), tops)
-    return search.point, (~bounded & (jnp.abs(search.point - anchor) > 0.1 * RUNAWAY)).any(axis=0)
+    return search.point, (~bounded & (jnp.abs(search.point - anchor) > 0.1 * runaway)).any(axis=0)
+
+
+def _stretched(line: Array, extremity: Array) -> Array:
+    def stretch() -> Array:
+        return jnp.sign(line) * jnp.exp(jnp.log(jnp.abs(line)) * (1 + extremity / 8))
+
+    return jax.lax.cond(jnp.any(extremity > 0), stretch, lambda: line)
 
 
 def _between(low: Array, high: Array, shares: np.ndarray) -> Array:

@@ -1,0 +1,100 @@
+"""A finite horizon, solved backwards in time by second-order backward differences."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from hjbkit.arrays import spread_points
+from hjbkit.grid.closure import Episode
+from hjbkit.grid.level import window_spread
+from hjbkit.grid.padding import Undefined
+from hjbkit.grid.policy_iteration import PolicyIteration, Solved, Terms
+from hjbkit.grid.stencils import smoothness
+from hjbkit.grid.upwind import Upwind
+from hjbkit.problem.probing import faulty_states, tabulate
+
+MOST_SLICES = 129
+EPISODES = 5
+STABLE_GROWTH = 2.0
+"""The two-step formula needs each step to be not much longer than the last."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """What is kept of the solution at one time."""
+
+    values: np.ndarray
+    controls: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def of(cls, upwind: Upwind, solved: Solved) -> "Slice":
+        going, controls = solved.system.duration > 0, solved.process.control.copy()
+        stops = ~going & (upwind.stop >= upwind.quit) & (upwind.stop > -np.inf)
+        # A node that quits lends its cells a neighbour's control, which is one that leads to it.
+        known = going.copy()
+        for axis in range(len(upwind.lattice.shape) if controls.size and not going.all() else 0):
+            for neighbour in upwind.lattice.neighbours(np.where(known, np.arange(upwind.size), np.nan), axis):
+                fill = ~known & ~np.isnan(neighbour)
+                controls[:, fill], known[fill] = controls[:, neighbour[fill].astype(int)], True
+        return cls(np.where(upwind.dead, -np.inf, solved.values), controls, stops)
+
+
+def march(
+    iteration: PolicyIteration, periods: list[np.ndarray], tolerance: float
+) -> tuple[np.ndarray, list[Slice], list[Episode]]:
+    """The rising times that are kept, their slices, and the episodes that sum up the process."""
+    upwind, rate = iteration.upwind, float(iteration.upwind.model.discount_rate)
+    horizon, total = periods[0][0], sum(len(times) - 1 for times in periods)
+    final, values = _final_values(upwind)
+    stops_at_horizon = (upwind.stop >= final) & ~upwind.arrived
+    kept: dict[float, Slice] = {}
+    episodes: list[Episode] = []
+    taken, since = 0, horizon
+    for times in periods:
+        last, last_dt = values, 0.0
+        for k, (t, dt) in enumerate(zip(times[1:], -np.diff(times), strict=True)):
+            upwind.set_time(t)
+            euler = second = Terms(rate + 1 / dt, values / dt)
+            guess = values
+            if dt <= STABLE_GROWTH * last_dt:
+                weight, trend = dt / (dt + last_dt), dt / last_dt * (values - last)
+                second = Terms(rate + (1 + weight) / dt, ((1 + weight) * values + weight * trend) / dt)
+                guess = values + trend
+            solved = iteration.solve(guess, euler, tolerance, second)
+            last, last_dt, values, taken = values, dt, solved.values, taken + 1
+            if k == 0 or t == times[-1] or taken % math.ceil(total / MOST_SLICES) == 0:
+                kept[t] = Slice.of(upwind, solved)
+            if taken * EPISODES // total > len(episodes) or t == times[-1]:
+                episodes.append(Episode(solved.process, since - t))
+                since = t
+    first = kept[periods[0][1]]
+    kept[horizon] = Slice(np.where(first.values > -np.inf, final, -np.inf), first.controls, stops_at_horizon)
+    return np.array(sorted(kept)), [kept[t] for t in sorted(kept)], episodes[::-1]
+
+
+def _final_values(upwind: Upwind) -> tuple[np.ndarray, np.ndarray]:
+    """The values at the horizon, and the same averaged over the cells in which they jump.
+
+    The mean tells the scheme where between two nodes the jump lies.
+    """
+    model, lattice = upwind.model, upwind.lattice
+    final = np.where(upwind.dead | upwind.arrived, 0, tabulate(model, ["final"], upwind.states)["final"])
+    if not np.isfinite(final).all():
+        raise Undefined(faulty_states(model, upwind.states))
+    means, scale = final.copy(), window_spread(lattice, final)[1]
+    rough = (~smoothness(upwind.stencils, final, scale) & ~upwind.on_face.any(axis=0)).any(axis=0)
+    steep = np.abs(lattice.bends(final)).max(axis=0) > 0.1 * scale
+    inside = np.zeros(upwind.size, bool)
+    lattice.in_window(inside)[...] = True
+    if (nodes := np.flatnonzero(rough & steep & inside & upwind.clear)).size:
+        offsets = spread_points(len(lattice.shape), 377 if len(lattice.shape) == 1 else 32) - 0.5
+        repeated = np.repeat(nodes, offsets.shape[1])
+        y = lattice.coordinates(lattice.unravel(repeated) + np.tile(offsets, len(nodes)))
+        around = tabulate(model, ["final"], upwind.states.take(repeated)._replace(y=y))["final"]
+        means[nodes] = around.reshape(len(nodes), -1).mean(axis=1)
+    exact, smoothed = (
+        np.where(upwind.must_quit, upwind.quit, np.maximum(table, upwind.stop)) for table in (final, means)
+    )
+    return exact, smoothed
