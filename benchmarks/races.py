@@ -5,6 +5,7 @@ meets the error counts. The cold time is that run as a whole new process.
 """
 
 import itertools
+import math
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import hjbkit as hk
 
 LADDER = [2 * round(4 * 1.25**k) + 1 for k in range(40)]
 FOLDER = str(Path(__file__).parent)
-LONGEST_RUN = 20.0
+LONGEST_RUN = 15.0
 ACCURACIES = ["very_high", "high", "medium", "low"]
 CHAINS = list(itertools.product(["vi", "mpi", "pi"], [8, 3, 1]))
 RACES = {
@@ -36,14 +37,17 @@ def fastest(contender, name, settings, x, exact, goal):
     runs = []
     for setting in settings:
         limit = min([LONGEST_RUN, *(seconds for seconds, error, _ in runs if error <= goal)])
-        for points in LADDER:
+        rung = 0
+        while True:
+            points = LADDER[rung]
             call = getattr(contenders, contender)(name, points, *setting)
-            if points == LADDER[0]:
+            if rung == 0:
                 call()  # compiles
             seconds, value = best_time(call, budget=1.0)
             runs.append((seconds, relative_error(value(x), exact), (name, points, *setting)))
             if runs[-1][1] <= goal or seconds > limit / 1.5 or points > 3000 * 10 ** (2 - x.shape[1]):
                 break
+            rung += max(1, min(4, int(math.log(runs[-1][1] / goal, 1.25) / 4)))  # no order is above four
     return min(runs, key=lambda run: (max(run[1], goal), run[0]))
 
 

@@ -1,5 +1,7 @@
 """Queries, figures and files."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -157,3 +159,20 @@ class TestFiles:
         with pytest.raises(hk.ProblemError, match="No space left"):
             fuller.save(path)
         assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+    def test_evaluated_policy_is_stored(self, tmp_path):
+        problem = hk.gallery.get("three-peaks").problem
+        hk.evaluate(problem, lambda x: jnp.sign(x[0] - 0.3), hk.Grid(points=101)).save(tmp_path / "given.nc")
+        loaded = hk.load(tmp_path / "given.nc", problem)
+        assert loaded.policy([0.25, 0.35]).tolist() == [-1, 1]
+        assert loaded.residual(0.25) == pytest.approx(0, abs=1e-3)
+
+    @pytest.mark.parametrize(
+        ("name", "x", "value", "control"),
+        [("three-peaks", 0.1, 0.933, -1), ("merton", 1, -467.5, [0.04625, 0.75])],
+    )
+    def test_files_of_version_1_still_open(self, name, x, value, control):
+        for problem in (None, hk.gallery.get(name).problem):
+            loaded = hk.load(Path(__file__).parent / f"files/{name}-v1.nc", problem)
+            assert loaded.value(x) == pytest.approx(value, rel=2e-3)
+            assert loaded.policy(x) == pytest.approx(control, rel=2e-3)

@@ -32,8 +32,8 @@ class SemiLagrangian:
     """Gives the choices that stand for continuous controls on a grid of so many cells."""
 
     name = "semi-Lagrangian"
-    brackets_edge = True
-    """Its two closures of the edge lie on either side of the truth."""
+    for_comparing_widths = None
+    """Needless, as its two closures of the edge lie on either side of the truth."""
     least_levels = 3
     least_padding = 0
     first_cells = (64, 16, 8, 6)

@@ -31,7 +31,7 @@ class Ladder:
         self.tail: float | None = None
         """Once it is known that only a wide padding will do: the truncation error that is left."""
         self._aim = tolerance
-        self._widths_compared = False
+        self._rougher = scheme.for_comparing_widths  # until that is done
         self._blown_up_to = 0.0  # the value's range when widening last failed to settle the edge
 
     @property
@@ -46,13 +46,13 @@ class Ladder:
         expected = self.found.discretisation * (cells.max() / finest) ** max(self.found.order, 1) / 2
         self._aim = aim = max(self.tolerance, min(expected, 1e-2) if np.isfinite(expected) else 0)
         level, found, settled = self._widen(cells, used)
-        if level.edge and level.edge.gap < LARGE_GAP and not self._widths_compared:
-            self._widths_compared = True
-            self._compare_widths(level, level.edge)
+        if level.edge and level.edge.gap < LARGE_GAP and self._rougher is not None:
+            rougher, self._rougher = self._rougher, None
+            self._compare_widths(rougher, level, level.edge)
             if self.tail is not None:
                 level, found = self._solve(cells)
-        if self.tail is not None and self.padding.exhausted().any():
-            self.tail = self._tail_past_limit(level)
+        if (exhausted := self.padding.exhausted() & ~self.closure.trusted & ~self.closure.forbidden).any():
+            self.tail = self._tail_past_limit(level, exhausted)
         self.levels.append(level)
         self.found = replace(found, truncation=max(found.truncation, self.tail or 0))
         if (
@@ -64,6 +64,10 @@ class Ladder:
         ):
             self.padding = self.padding.trimmed(level.lattice, edge.visits, aim / 50)
             self.padding = self.padding.grown(edge.faces & (edge.gap > aim / 5))
+
+    def require_finite_tail(self) -> None:
+        if self.tail and self.tail > LARGE_GAP and (exhausted := self.padding.exhausted()).any():
+            raise self._outgrown(exhausted)
 
     def require_memory(self, lattice: Lattice) -> None:
         if (needed := self.scheme.bytes_for(lattice)) > self.memory or lattice.size >= MOST_NODES:
@@ -127,43 +131,41 @@ class Ladder:
         self.levels.clear()
         return True
 
-    def _compare_widths(self, level: Level, edge: Edge) -> None:
+    def _compare_widths(self, scheme: Scheme, level: Level, edge: Edge) -> None:
         """Check that the width does not matter, and else widen for good until it does not.
 
         Few paths may meet the edge only because they shun it, or far more may be at stake there than it seems.
         """
-        first, small = self.padding, self._aim / 3
-        if (self.scheme.brackets_edge and edge.gap < small / 30) or self.closure.trusted.any():
-            return
+        first, small, cells = self.padding, self._aim / 3, level.lattice.cells
         trimmed = first.trimmed(level.lattice, edge.visits, self._aim / 50)
-        change = self._change(level, replace(first, share=np.minimum(trimmed.share, 0.9 * first.share)))[1]
+        level, _ = self._change(scheme, level, first)
+        _, change = self._change(
+            scheme, level, replace(first, share=np.minimum(trimmed.share, 0.9 * first.share))
+        )
         if change <= small:
             return
-        suspect = trimmed.share > (0.5 * trimmed.share.max() if self.scheme.brackets_edge else -1)
-        while not np.array_equal((wider := self.padding.grown(suspect)).share, self.padding.share):
-            if self.scheme.effort(wider.lattice(level.lattice.cells)) > 0.25:
+        while not np.array_equal((wider := self.padding.grown(first.share > 0)).share, self.padding.share):
+            if scheme.effort(wider.lattice(cells)) > 0.1:
                 break
-            found, change = self._change(level, wider)
+            found, change = self._change(scheme, level, wider)
             if change <= small:
                 break
             self.padding, level = wider, found
-        if self.padding is not first or first.exhausted().any() or self._change(level, trimmed)[1] > small:
+        if self.padding is not first or self._change(scheme, level, trimmed)[1] > small:
             self.tail = change
 
-    def _tail_past_limit(self, level: Level) -> float:
+    def _tail_past_limit(self, level: Level, faces: np.ndarray) -> float:
         """Where the padding can go no further, a step back stands in for a step on."""
-        exhausted, share = self.padding.exhausted(), self.padding.share
-        back = share - exhausted * np.maximum(0.03 * share, 1.5 / level.lattice.cells)
-        if (tail := 2 * self._change(level, replace(self.padding, share=back))[1]) > 2 * LARGE_GAP:
-            raise self._outgrown(exhausted)
-        return tail
+        share = self.padding.share
+        back = share - faces * np.maximum(0.03 * share, 1.5 / level.lattice.cells)
+        return 2 * self._change(self.scheme, level, replace(self.padding, share=back))[1]
 
-    def _change(self, level: Level, padding: Padding) -> tuple[Level, float]:
+    def _change(self, scheme: Scheme, level: Level, padding: Padding) -> tuple[Level, float]:
         """The same level with another padding, and how much that moves the window's values."""
         _, other = padding.attempt(
             self.model,
             level.lattice.cells,
-            lambda lattice: self.scheme.solve(lattice, level, self._aim, self.closure),
+            lambda lattice: scheme.solve(lattice, level, self._aim, self.closure),
         )
         new, old = (each.lattice.in_window(each.at_start.values) for each in (other, level))
         return other, float(distance(new, old, 0).mean()) / _scale(other)

@@ -1,5 +1,6 @@
 """A tensor grid: uniform in the window, and ever wider in the padding past open faces."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -37,7 +38,7 @@ class Lattice:
         """Nodes along each axis, (d, 1)."""
         return self.cells + self.padding.sum(axis=0) + ~self.periodic
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.counts[:, 0].tolist())
 

@@ -37,6 +37,7 @@ class PolicyIteration:
     upwind: Upwind
     pace: float
     """A rate that is typical of the problem: of discounting, if there is any."""
+    high_order: bool
     undamped: bool = False
     """Whether there is too little discount to keep a wrong plan's values near the right ones."""
     inverse: Inverse = field(default_factory=Inverse)
@@ -58,7 +59,7 @@ class PolicyIteration:
     ) -> Solved:
         """Iterate from `values`. With `smooth_terms`, use high order where smooth, and those terms away from kinks."""
         upwind, lattice = self.upwind, self.upwind.lattice
-        allowed = self._nowhere() | (smooth_terms is not None)
+        allowed = self._nowhere() | (self.high_order and smooth_terms is not None)
         best, stalled, running_away = np.inf, 0, np.inf
         for round_ in range(300 + 4 * int(lattice.cells.max() ** 0.5)):
             stake = stakes(lattice, np.where(upwind.dead, -np.inf, values))

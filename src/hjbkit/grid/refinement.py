@@ -65,7 +65,7 @@ def _wanted_cells(ladder: Ladder, cells: int, thorough: int) -> float:
         return math.inf
     if cells >= thorough and all(level.values.max() == -np.inf for level in ladder.levels[-3:]):
         return 0
-    if ladder.tail and ladder.tail > max(ladder.tolerance, 3 * found.discretisation):
+    if cells >= thorough and ladder.tail and ladder.tail > max(ladder.tolerance, 3 * found.discretisation):
         return 0
     shortfall = max(found.error, found.undecided / 5) / ladder.tolerance
     return cells * (1.2 * shortfall) ** (1 / max(found.order, 0.75)) if shortfall > 1 else 0

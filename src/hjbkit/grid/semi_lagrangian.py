@@ -87,7 +87,7 @@ def build(model: Model, lattice: Lattice, schedule: Schedule, scales: Scales) ->
     arguments = jax.device_put(
         (model.within(lattice.walls).with_choices(padded), lattice, schedule, controls)
     )
-    layout = controls, np.array(lattice.shape), np.ascontiguousarray(lattice.periodic[:, 0])
+    layout = controls, np.array(lattice.shape), lattice.periodic[:, 0].copy()
 
     def fill(first: int) -> tuple[Lanes, np.ndarray]:
         rows, lanes, suspect, feet = jax.tree.map(np.asarray, _trace(*arguments, first))

@@ -74,11 +74,11 @@ class Grid(KnownKeywords):
         )
         solution = Solution(problem, tables, report, evaluated=model.has("policy"))
         if self.tol is not None and not found.error <= self.tol:
+            means = "these `points`" if self.points else f"{memory / 1e9:.1f} GB and a few minutes"
             raise AccuracyError(
-                f"The estimated error is {found.error:.2g} on {report.size:,} nodes, and at the measured order "
-                f"of {found.order:.2g} tol={self.tol:g} is out of reach of "
-                f"{'these `points`' if self.points else f'{memory / 1e9:.1f} GB and a few minutes'}. Ask for a larger `tol`, or "
-                "use this error's `.solution`.",
+                f"The estimated error is {found.error:.2g} on {report.size:,} nodes, and at the measured order of "
+                f"{found.order:.2g} tol={self.tol:g} is out of reach of {means}. Ask for a larger `tol`, or use "
+                "this error's `.solution`.",
                 solution,
             )
         if found.truncation > 0.05:
@@ -109,6 +109,7 @@ def require_few_states(problem: Problem) -> None:
 
 def _require_an_answer(model: Model, ladder: Ladder) -> None:
     level, found = ladder.levels[-1], ladder.found
+    ladder.require_finite_tail()
     if level.edge and found.truncation > max(ladder.tolerance, found.discretisation):
         ladder.padding.require_room(level.edge.faces)
     if ladder.misses_target:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,11 +24,11 @@ from hjbkit.process.scales import HARDLY_DISCOUNTED, Scales
 class UpwindScheme:
     model: Model
     scales: Scales
+    high_order: bool = True
 
     name = "upwind with high-order correction"
     least_padding = 2
     first_cells = (32, 12, 6, 4)
-    brackets_edge = False
 
     @property
     def highest_order(self) -> float:
@@ -45,6 +45,11 @@ class UpwindScheme:
         model = self.model
         binding = model.continuous and model.space.faces("constrain").any() and not model.has("final")
         return 4096 if binding else 512, 64, 20, 10
+
+    @property
+    def for_comparing_widths(self) -> "UpwindScheme":
+        """Without the switching between orders, nothing but the width changes the values."""
+        return replace(self, high_order=False)
 
     def bytes_for(self, lattice: Lattice) -> float:
         dim, nodes = lattice.space.dim, float(lattice.size) * lattice.space.regimes
@@ -82,7 +87,7 @@ class UpwindScheme:
         undamped = (
             not model.has("final") and model.discount_rate * self.scales.crossing_time < HARDLY_DISCOUNTED
         )
-        iteration = PolicyIteration(upwind, pace, undamped and model.choices.shape[1] > 1)
+        iteration = PolicyIteration(upwind, pace, self.high_order, undamped and model.choices.shape[1] > 1)
         if model.has("final"):
             times, slices, episodes = march(iteration, self._timeline.times(self._steps(lattice)), tolerance)
         else:
@@ -94,7 +99,7 @@ class UpwindScheme:
             )
         values = np.concatenate([piece.values for piece in slices])
         edge = None
-        if lattice.space.faces("open").any():
+        if lattice.space.faces("open").any() and self.high_order:
             edge = upwind_edge(iteration, episodes, slices[0].values, closure)
         policy = functools.partial(self._policy, slices)
         return Level(lattice, values, edge, upwind.saw_target, policy, times, high_order=True)

@@ -1,5 +1,6 @@
 """The state space in the solvers' coordinates: y = x on linear axes and y = ln x on log axes."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +14,13 @@ from hjbkit.problem.axis import Axis
 
 def _frozen(array: Array) -> Array:
     return jax.lax.stop_gradient(array) if is_traced(array) else array
+
+
+@functools.cache
+def _faces(ends: tuple[tuple[str, str], ...], kind: str) -> np.ndarray:
+    found = np.isin(ends, [kind]).T[..., None]
+    found.flags.writeable = False
+    return found
 
 
 def static() -> Any:
@@ -75,7 +83,7 @@ class Space:
 
     def faces(self, kind: str) -> np.ndarray:
         """Which faces are of this kind, (2, d, 1)."""
-        return np.isin(self.ends, [kind]).T[..., None]
+        return _faces(self.ends, kind)
 
     def face_name(self, side: int, axis: int) -> str:
         return f"the {('low', 'high')[side]} face of axis {self.names[axis]!r}"

@@ -139,9 +139,12 @@ def time_past_event(model: Model, y: Array, arc: Arc, shape: Shape) -> Array:
     for event in seen[0]:
         first, middle, last = (at[event] for at in seen)
         bend = first - 2 * middle + last
-        shares = [jnp.where(bend > 0, jnp.clip(0.5 + (first - last) / (4 * bend), 0, 1), 0.5)]
+        shares: list[Array] = [jnp.where(bend > 0, jnp.clip(0.5 + (first - last) / (4 * bend), 0, 1), 0.5)]
         shares += [kink_share(first, middle, last)] * (event in (Event.TARGET, Event.OBSTACLE))
-        for share, lowest in [(0.5, middle), *((share, margins_at(share)[event]) for share in shares)]:
+        for share, lowest in [
+            (0.5 + 0 * middle, middle),
+            *((share, margins_at(share)[event]) for share in shares),
+        ]:
             found = jnp.where(lowest < 0, jnp.minimum(found, share), found)
     return jnp.where(found <= 1, found * duration, 0)
 
