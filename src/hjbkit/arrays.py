@@ -95,7 +95,10 @@ def map_lanes(function: Callable[..., T], *batches: Array, lanes: int | None = N
         result = function(*jax.tree.map(lambda batch: batch.take(indices, axis=-1), batches))
         return jax.tree.map(lambda leaf: np.asarray(leaf)[..., :used], result)
 
-    parts = on_all_cores(apply, chunks(leaves[0].shape[-1], lanes))
+    jobs = chunks(leaves[0].shape[-1], lanes)
+    if len(jobs) == 1:
+        return jax.tree.map(np.array, apply(jobs[0]))
+    parts = on_all_cores(apply, jobs) if len(jobs) > 3 else map(apply, jobs)  # threads take a while to start
     return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=-1), *parts)
 
 

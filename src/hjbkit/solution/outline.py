@@ -11,7 +11,7 @@ from hjbkit.problem.probing import probe, scattered
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.space import Space
 
-PROBES = 256
+PROBES = 128
 
 
 @dataclass(frozen=True)
