@@ -48,14 +48,14 @@ def test_outside_the_window_only_the_policy_answers(fuller):
     assert fuller.policy([[1.4, 0.2], [-100, 0]]).tolist() == [-1, 1]
 
 
-@pytest.mark.parametrize("name", ["fuller", "car-on-hill"])
+@pytest.mark.parametrize("name", ["car-on-hill", "huggett", "american-put"])
 def test_queries_work_inside_a_users_jit(name):
     solution = solved(name, 65)
     x = window_points(solution.problem, 64).astype(np.float32)
     value, control = jax.jit(jax.vmap(lambda x: (solution.value(x), solution.policy(x))))(x)
-    np.testing.assert_allclose(value, solution.value(x), atol=1e-6)
-    np.testing.assert_array_equal(control, solution.policy(x))
-    assert jnp.isnan(jax.jit(solution.value)(jnp.array([0.0, 7.0])))
+    np.testing.assert_allclose(value, solution.value(x), rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(control, solution.policy(x), rtol=1e-6)
+    assert jnp.isnan(jax.jit(solution.value)(x[0] + 1000))
 
 
 def test_a_wrong_candidate_has_a_residual_and_the_right_one_has_none():

@@ -62,7 +62,9 @@ class Ladder:
             and self.tail is None
             and not self.misses_target
         ):
-            self.padding = self.padding.trimmed(level.lattice, edge.visits, aim / 50)
+            # Where the grid does far better than it was asked to, the edge should not spoil that.
+            negligible = np.clip(found.discretisation / 10, aim / 100, aim) / 50
+            self.padding = self.padding.trimmed(level.lattice, edge.visits, negligible)
             self.padding = self.padding.grown(edge.faces & (edge.gap > aim / 5))
 
     def require_finite_tail(self) -> None:

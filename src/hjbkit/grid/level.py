@@ -85,7 +85,9 @@ class Level:
 def time_slices(times: Array, t: Array) -> tuple[Array, Array]:
     """The slice at or before each time, and the share of the way to the next."""
     xp = namespace(t, times)
-    before = xp.clip(xp.searchsorted(times, t, side="right") - 1, 0, len(times) - 2)
+    # JAX's own search fails on float64 inside a user's float32 `jit`.
+    passed = np.searchsorted(times, t, side="right") if xp is np else xp.sum(times[:, None] <= t, axis=0)
+    before = xp.clip(passed - 1, 0, len(times) - 2)
     times = xp.asarray(times)
     return before, xp.clip((t - times[before]) / (times[before + 1] - times[before]), 0, 1)
 

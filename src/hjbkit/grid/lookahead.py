@@ -66,7 +66,9 @@ class Lookahead:
 
         def decide_some(state: tuple[Array, Array]) -> tuple[Array, Array]:
             waiting, chosen = state
-            group = jnp.nonzero(waiting, size=min(GROUP, lanes), fill_value=first_largest(waiting))[0]
+            rank = jnp.cumsum(waiting.astype(jnp.int32))
+            wanted = jnp.minimum(np.arange(1, min(GROUP, lanes) + 1, dtype=np.int32), rank[-1])
+            group = first_largest(rank[:, None] >= wanted)
             decided = self._decide(y[:, group], best[group], rival[group])
             return waiting.at[group].set(False), chosen.at[group].set(decided)
 

@@ -23,7 +23,7 @@ from hjbkit.process.scales import scales
 from hjbkit.process.step import Event
 from hjbkit.process.walk import BLOCK, Clock, Walk, advance
 
-STEPS_PER_CROSSING = 500
+STEPS_PER_CROSSING = 600
 UNDISCOUNTED_CROSSINGS = 50
 NOTHING_LEFT = 1e-7
 OVERTIME = 10
