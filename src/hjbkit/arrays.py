@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 FEW_LANES, MANY_LANES = 4, 2048
+FEW_ROWS = 8
+"""XLA fuses arithmetic on this many rows best when it is written out; on more, it compiles too slowly."""
 
 
 def float64(function: Callable[P, T]) -> Callable[P, T]:
@@ -58,6 +60,15 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jax.numpy.where(condition, a, b), if_true, if_false)
 
 
+def total(rows: Array) -> Array:
+    """The sum over the first axis."""
+    return sum(rows) if len(rows) <= FEW_ROWS else rows.sum(axis=0)
+
+
+def least(rows: Array) -> Array:
+    return functools.reduce(jax.numpy.minimum, rows) if len(rows) <= FEW_ROWS else rows.min(axis=0)
+
+
 def first_largest(scores: Array) -> Array:
     """`argmax` over the first axis. JAX's own fails on float64 inside a user's float32 `jit`."""
     index = jax.lax.broadcasted_iota(np.int32, scores.shape, 0)
@@ -82,6 +93,11 @@ def chunks(count: int, lanes: int | None = None) -> list[tuple[np.ndarray, int]]
         (np.minimum(np.arange(start, start + lanes), count - 1), min(lanes, count - start))
         for start in range(0, count, lanes)
     ]
+
+
+def lanes_for(y: Array) -> int | None:
+    """Shorter chunks for many states, where a chunk of Hessians would be large."""
+    return 256 if len(y) > 2 * FEW_ROWS and y.shape[-1] > 8 * FEW_LANES else None
 
 
 def map_lanes(function: Callable[..., T], *batches: Array, lanes: int | None = None) -> T:

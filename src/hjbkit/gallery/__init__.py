@@ -27,6 +27,8 @@ _CASES = {
     "huggett": ("stochastic", "Saving under two income regimes and a borrowing limit"),
     "lqg": ("any_dimension", "Linear motion, quadratic cost, correlated noise (options: dim, horizon)"),
     "log-cosh": ("any_dimension", "A manufactured cost that is not quadratic (option: dim)"),
+    "cube-exit": ("any_dimension", "Leave a cube soonest; the reciprocal is a false solution (option: dim)"),
+    "han-jentzen-e": ("any_dimension", "Steer a diffusion to the origin in 100 dimensions (options: dim, strength)"),
 }
 
 

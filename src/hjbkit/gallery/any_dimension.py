@@ -4,11 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import fft, linalg
+from scipy import fft, linalg, special, stats
 
 import hjbkit as hk
+from hjbkit.arrays import total
 from hjbkit.gallery.case import Case, on_states
-from hjbkit.problem.arguments import as_count
+from hjbkit.problem.arguments import as_count, as_positive
 
 
 def _steered(dim: int, **rest: Any) -> hk.Problem:
@@ -27,7 +28,7 @@ def lqg(dim: int = 2, horizon: float | None = None) -> Case:
         dim,
         drift=lambda x, u: motion @ x + u,
         diffusion=noise,
-        objective=hk.Minimize(running=lambda x, u: sum(x**2 + u**2), **ending),
+        objective=hk.Minimize(running=lambda x, u: total(x**2 + u**2), **ending),
     )
 
     def riccati(left: float) -> tuple[np.ndarray, float]:
@@ -61,7 +62,7 @@ def log_cosh(dim: int = 2) -> Case:
     def running(x: Any, u: Any) -> Any:
         y = 2 * rotation @ x
         slope = jnp.tanh(y) ** 2
-        return sum(u**2 / 2 + terms(y, jnp) + 2 * weights**2 * slope - 0.5 * weights * (1 - slope))
+        return total(u**2 / 2 + terms(y, jnp) + 2 * weights**2 * slope - 0.5 * weights * (1 - slope))
 
     problem = _steered(
         dim,
@@ -72,3 +73,39 @@ def log_cosh(dim: int = 2) -> Case:
     return Case(
         problem, on_states(lambda *x: terms(2 * np.stack(x, axis=-1) @ rotation.T, np).sum(axis=-1), dim)
     )
+
+
+def cube_exit(dim: int = 2) -> Case:
+    problem = hk.Problem(
+        states=[hk.Axis(f"x{k + 1}", -1, 1, ends="exit") for k in range(as_count("`dim`", dim))],
+        controls=hk.Ball(1, dim),
+        drift=lambda x, u: u,
+        objective=hk.Maximize(exit=1.0, discount_rate=1),
+    )
+    return Case(problem, on_states(lambda *x: np.exp(np.abs(x).max(axis=0) - 1), dim))
+
+
+def han_jentzen_e(dim: int = 100, strength: float = 1.0) -> Case:
+    """`strength` is the λ of the literature."""
+    gain = 2 * np.sqrt(as_positive("`strength`", strength))
+    problem = _steered(
+        as_count("`dim`", dim),
+        drift=lambda x, u: gain * u,
+        diffusion=np.full(dim, np.sqrt(2)),
+        objective=hk.Minimize(
+            running=lambda x, u: total(u**2), final=lambda x: jnp.log((1 + total(x**2)) / 2), horizon=1
+        ),
+    )
+
+    def cost(x: Any, t: float = 0.0, regime: int = 0) -> np.ndarray:
+        """By the Cole-Hopf transform, over the noncentral chi-square law of the free motion's final |x|^2."""
+        square, variance = on_states(lambda *x: np.sum(np.square(x), axis=0), dim)(x), 2 * (1 - t)
+        if not variance:
+            return np.log((1 + square) / 2)
+        centre = square[..., None] / variance
+        ends = np.geomspace(1e-12, (np.sqrt(centre[..., 0] + dim) + 9) ** 2, 3000, axis=-1)
+        weights = stats.ncx2.logpdf(ends, dim, centre + 1e-9) + np.log(ends)
+        tilted = special.logsumexp(weights - strength * np.log((1 + variance * ends) / 2), axis=-1)
+        return (special.logsumexp(weights, axis=-1) - tilted) / strength
+
+    return Case(problem, cost)

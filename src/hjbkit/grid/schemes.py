@@ -37,7 +37,7 @@ def scheme_for(model: Model) -> Scheme:
     )
     if np.isfinite(box).all() and not np.ptp(box, axis=2).any():
         corners = _mesh(model, box[..., 0], 2)
-        if not model.polar and _corners_suffice(dense, state, tried, corners):
+        if model.control_set not in ("polar", "ball") and _corners_suffice(dense, state, tried, corners):
             finite = model.with_choices(np.hstack([corners, corners.mean(axis=1, keepdims=True)]))
             return SemiLagrangian(finite, scales(finite))
         if _must_brake(model, state, _mesh(model, box[..., 0], 9)):

@@ -26,6 +26,7 @@ REGIONS = ["target", "obstacle"]
 @dataclass(frozen=True)
 class Tables:
     kind = "grid"
+    knows_policy = True
 
     model: Model | None
     surface: Surface

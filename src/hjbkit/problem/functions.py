@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import FEW_ROWS, Array
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array
 from hjbkit.problem.program import Frozen, freeze
@@ -31,9 +31,20 @@ class ModelFunction:
         """From x (d, lanes) and u (m, lanes), or a quantile (1, lanes), to (*shape, lanes)."""
         if not math.prod(self.shape):
             return jnp.zeros((*self.shape, x.shape[-1]))
+        results = jax.vmap(self.frozen, in_axes=-1, out_axes=-1)(*self._arguments(x, u, t, regime))
+        return jnp.vstack(results).reshape(*self.shape, -1)
+
+    def condensed(self, condense: Callable[..., Array], arguments: tuple[Array, ...], *others: Array) -> Array:
+        """`condense(result, *others)` at each state, so that a large constant is not repeated for each."""
+
+        def at_one_state(arguments: tuple[Array, ...], *others: Array) -> Array:
+            return condense(jnp.hstack(self.frozen(*arguments)).reshape(self.shape), *others)
+
+        return jax.vmap(at_one_state, in_axes=-1, out_axes=-1)(self._arguments(*arguments), *others)
+
+    def _arguments(self, x: Array, u: Array, t: Array, regime: Array) -> tuple[Array, ...]:
         u = u if self.uses & {"u", "quantile"} else x[:0]
-        t, regime = (jnp.broadcast_to(number, x.shape[-1:]) for number in (t, regime))
-        return jnp.stack(jax.vmap(self.frozen, in_axes=-1)(x, u, t, regime)).reshape(*self.shape, -1)
+        return x, u, *(jnp.broadcast_to(number, x.shape[-1:]) for number in (t, regime))
 
 
 class Wanted(NamedTuple):
@@ -157,7 +168,7 @@ def _call(name: str, function: Callable[..., Any], x: Array, keywords: Mapping[s
 
 
 def _entries(name: str, result: Any, wanted: Wanted) -> tuple[Shape, list[Array]]:
-    """The result's shape, and its numbers one by one: XLA then never builds the small arrays."""
+    """The result's shape, and its numbers: a few one by one, so that XLA never builds the small arrays."""
     try:
         listed = isinstance(result, tuple | list)
         parts = [jnp.asarray(part) for part in (result if listed else [result])]
@@ -179,6 +190,8 @@ def _entries(name: str, result: Any, wanted: Wanted) -> tuple[Shape, list[Array]
             f"`{name}` returns True or False. Return a number that is <= 0 inside the region: "
             "for `a <= b`, return `a - b`."
         )
+    if array.size > (FEW_ROWS if array.ndim < 2 else 2 * FEW_ROWS):
+        return shape, [array.reshape(-1).astype(float)]
     return shape, [part.reshape(-1)[k].astype(float) for part in parts for k in range(part.size)]
 
 

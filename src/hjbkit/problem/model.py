@@ -5,6 +5,7 @@ controls (m, lanes). Its numbers are pytree leaves, so changing them compiles no
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import FEW_ROWS, Array, total
 from hjbkit.problem.functions import ModelFunction
 from hjbkit.problem.space import Space, State, static
 
@@ -26,7 +27,7 @@ class Model:
     horizon: Array
     sign: Array
     functions: dict[str, ModelFunction]
-    polar: bool = static()  # the box of `low` and `high` holds angles and a radius
+    control_set: str = static()  # "choices", "box", "unbounded", "ball", or "polar": a box of angles and a radius
     trial_size: Array = 1.0  # of the controls to try where a bound is infinite
     t: Array = 0.0  # the time and the regime at which the methods answer, by lane or for all
     regime: Array = 0
@@ -39,7 +40,24 @@ class Model:
 
     @property
     def continuous(self) -> bool:
-        return self.has("controls.low")
+        return self.control_set != "choices"
+
+    @property
+    def polar(self) -> bool:
+        return self.control_set == "polar"
+
+    @property
+    def unbounded(self) -> bool:
+        return self.control_set == "unbounded"
+
+    @property
+    def noises(self) -> int:
+        return self.functions["diffusion"].shape[-1] if self.has("diffusion") else 1
+
+    @property
+    def random(self) -> bool:
+        """Whether chance moves the state or the regime."""
+        return self.has("diffusion") or self.has("regimes")
 
     @property
     def has_moving_bounds(self) -> bool:
@@ -61,7 +79,7 @@ class Model:
     def drift(self, y: Array, u: Array) -> Array:
         drift = self.call("drift", y, u) / self.space.stretch(self.space.confine(y))
         if self.has("diffusion") and any(self.space.logs):  # Ito's term
-            return drift - np.array(self.space.logs)[:, None] * sum(self.noise(y, u) ** 2) / 2
+            return drift - np.array(self.space.logs)[:, None] * self.variance(y, u) / 2
         return drift
 
     def noise(self, y: Array, u: Array) -> Array:
@@ -71,6 +89,28 @@ class Model:
         given = self.call("diffusion", y, u)
         columns = given.swapaxes(0, 1) if given.ndim == 3 else np.eye(len(y))[..., None] * given
         return columns / self.space.stretch(self.space.confine(y))
+
+    def shake(self, y: Array, u: Array, increments: Array) -> Array:
+        """The move that these increments (noises, lanes) of the Brownian motions cause."""
+        if not self.has("diffusion") or len(y) <= FEW_ROWS:
+            return total(self.noise(y, u) * increments[:, None])
+        return self._from_diffusion(lambda given, by: given @ by if given.ndim == 2 else given * by, y, u, increments)
+
+    def variance(self, y: Array, u: Array) -> Array:
+        """Along each axis, per unit time."""
+        if not self.has("diffusion") or len(y) <= FEW_ROWS:
+            return total(self.noise(y, u) ** 2)
+        return self._from_diffusion(lambda given: jnp.sum(given.reshape(len(y), -1) ** 2, axis=1), y, u, power=2)
+
+    def exposure(self, y: Array, u: Array, slope: Array) -> Array:
+        """How much each Brownian motion moves a function with this slope, (noises, lanes)."""
+        blank = jnp.zeros((self.noises, y.shape[-1]))
+        return jax.vjp(lambda increments: self.shake(y, u, increments), blank)[1](slope + jnp.zeros_like(y))[0]
+
+    def _from_diffusion(self, condense: Callable[..., Array], y: Array, u: Array, *others: Array, power: int = 1) -> Array:
+        y = self.space.confine(y)
+        arguments = self.space.to_user(y), u, self.t, self.regime
+        return self.functions["diffusion"].condensed(condense, arguments, *others) / self.space.stretch(y) ** power
 
     def switching(self, y: Array, u: Array) -> Array:
         """The rate of switching to each other regime, (regimes, lanes)."""
@@ -82,13 +122,13 @@ class Model:
     def running(self, y: Array, u: Array) -> Array:
         return self.sign * self.call("running", y, u)
 
-    def payoff(self, name: str, y: Array) -> Array:
+    def payoff(self, name: str, y: Array, nodes: int = 1024) -> Array:
         """The `stop` or `final` payoff, or the mean of `exit`."""
         if not self.has(name):
             return jnp.full(y.shape[-1], -jnp.inf)
         if "quantile" not in self.functions[name].uses:
             return self.sign * self.call(name, y)
-        levels, weights = _quadrature()
+        levels, weights = _quadrature(nodes)
         return weights @ jax.vmap(lambda level: self.drawn_exit(y, jnp.full(y.shape[-1], level)))(levels)
 
     def drawn_exit(self, y: Array, quantile: Array) -> Array:
@@ -128,6 +168,9 @@ class Model:
         if not self.continuous:
             return jax.vmap(self.control, (None, 0))(y, shares)
         low, high = self.bounds(y)
+        if self.control_set == "ball":
+            spots = 2 * shares - 1
+            return high * spots / jnp.maximum(jnp.linalg.norm(spots, axis=1, keepdims=True), 1)
         odds = self.trial_size * shares / (1 - shares)
         open_below = jnp.where(
             jnp.isfinite(high), high - odds, self.trial_size * jnp.log(shares / (1 - shares))
@@ -147,7 +190,7 @@ class Model:
 
     def with_choices(self, choices: Array) -> "Model":
         functions = {name: f for name, f in self.functions.items() if not name.startswith("controls.")}
-        return replace(self, choices=choices, functions=functions, polar=False)
+        return replace(self, choices=choices, functions=functions, control_set="choices")
 
     def following(self, rules: dict[str, ModelFunction]) -> "Model":
         """The closed loop under a "policy" and perhaps a "stop rule", in which nothing is left to choose."""
@@ -162,7 +205,7 @@ class Model:
 
 
 @functools.cache
-def _quadrature(count: int = 1024) -> tuple[np.ndarray, np.ndarray]:
+def _quadrature(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Levels and weights for the mean of a quantile function: a midpoint rule that is fine in the tails."""
     normal = NormalDist()
     scores = np.array([normal.inv_cdf((k + 0.5) / count) for k in range(count)])

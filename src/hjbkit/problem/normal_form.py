@@ -8,7 +8,7 @@ import numpy as np
 
 from hjbkit.arrays import spread_points
 from hjbkit.errors import ProblemError
-from hjbkit.problem.controls import Ball, Box, Choices
+from hjbkit.problem.controls import FEW_CONTROLS, Ball, Box, Choices
 from hjbkit.problem.functions import Binder, ModelFunction, Shape, Wanted
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import Space
@@ -45,7 +45,6 @@ def normal_form(problem: "Problem") -> tuple[Model, Binder]:
     functions |= {name: bind(name, function) for name, function in optional.items() if function is not None}
 
     rate, horizon, sign = np.array([objective.rate, objective.horizon or np.inf, objective.sign])
-    polar = isinstance(problem.controls, Ball) and problem.controls.dim > 1
     model = Model(
         binder.space,
         choices,
@@ -53,7 +52,7 @@ def normal_form(problem: "Problem") -> tuple[Model, Binder]:
         horizon,
         sign,
         functions,
-        polar,
+        _control_set(problem.controls),
         np.float64(1),
         np.float64(0),
         np.int64(0),
@@ -74,12 +73,21 @@ def require_timeless(model: Model, functions: dict[str, ModelFunction]) -> None:
             )
 
 
+def _control_set(controls: Any) -> str:
+    if isinstance(controls, Ball):
+        return "box" if controls.dim == 1 else "polar" if controls.dim <= FEW_CONTROLS else "ball"
+    if isinstance(controls, Box):  # a function may give any bound
+        fixed = all(not callable(side) and np.isfinite(side).all() for side in (controls.low, controls.high))
+        return "box" if fixed else "unbounded"
+    return "choices"
+
+
 def _controls(controls: Any, binder: Binder) -> tuple[np.ndarray, Shape | None, dict[str, ModelFunction]]:
     if controls is None:
         return np.zeros((0, 1)), None, {}
     if isinstance(controls, Choices):
         return controls.values.reshape(len(controls.values), -1).T, controls.values.shape[1:], {}
-    box: Box = controls.polar_box() if isinstance(controls, Ball) else controls
+    box: Box = controls.box() if isinstance(controls, Ball) else controls
     given = {"controls.low": box.low, "controls.high": box.high}
     bounds = {name: binder.bind(name, bound, BOUND) for name, bound in given.items()}
     shapes = [() if callable(given[name]) and f.shape == (1,) else f.shape for name, f in bounds.items()]

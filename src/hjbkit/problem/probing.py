@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, map_lanes
+from hjbkit.arrays import FEW_ROWS, Array, map_lanes
 from hjbkit.errors import ProblemError
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
@@ -21,6 +21,10 @@ def _outputs(model: Model, state: State) -> dict[str, Array]:
 
     def results(u: Array) -> dict[str, Array]:
         found = {name: model.call(name, y, u) for name in model.functions if name not in ("exit", "policy")}
+        if model.has("diffusion") and len(y) > FEW_ROWS:  # the matrix is large, so two summaries stand for it
+            increments = jnp.cos(jnp.arange(model.noises))[:, None] + 0 * y[0]
+            found["diffusion"] = jnp.sqrt(model.variance(y, u)) * model.space.stretch(y)
+            found["diffusion"] *= jnp.where(model.shake(y, u, increments) < 0, -1, 1)
         found |= {"exit": model.sign * model.payoff("exit", y), "u": u}
         return {name: result.reshape(-1, y.shape[-1]).astype(float) for name, result in found.items()}
 

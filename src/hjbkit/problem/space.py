@@ -120,6 +120,10 @@ class Space:
             y = xp.where(periodic, y - self.width * xp.floor((y - self.window[0]) / self.width), y)
         return xp.clip(y, self.walls[0], self.walls[1])
 
+    def holds(self, y: Array) -> Array:
+        """Whether each state is in the window."""
+        return ((y >= self.window[0]) & (y <= self.window[1])).all(axis=0)
+
     def sample(self, count: int) -> np.ndarray:
         """Evenly spread states of the window, (d, count)."""
         return np.asarray(self.window[0]) + np.asarray(self.width) * spread_points(self.dim, count)

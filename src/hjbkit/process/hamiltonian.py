@@ -6,8 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array, first_largest
+from hjbkit.arrays import FEW_ROWS, Array, first_largest, total
+from hjbkit.problem.controls import FEW_CONTROLS
 from hjbkit.problem.model import Model
+from hjbkit.process.ascent import ascend
 from hjbkit.process.maximise import maximise
 
 FEASIBLE = 1e-7
@@ -15,7 +17,7 @@ FEASIBLE = 1e-7
 
 
 class Local(NamedTuple):
-    """The value around each state."""
+    """The value around each state. `curvature` and `switched` may be None, which leaves their terms out."""
 
     slopes: Array  # (2, d, lanes): towards the low side and towards the high side
     curvature: Array  # (d, d, lanes)
@@ -35,31 +37,37 @@ class Fence(NamedTuple):
 def hamiltonian(model: Model, y: Array, u: Array, local: Local) -> Array:
     """The running payoff plus the generator applied to the value, with the slope that the drift faces."""
     drift = model.drift(y, u)
-    total = model.running(y, u) + sum(drift * jnp.where(drift > 0, local.slopes[1], local.slopes[0]))
-    if model.has("diffusion"):
+    rate = model.running(y, u) + total(drift * jnp.where(drift > 0, local.slopes[1], local.slopes[0]))
+    if model.has("diffusion") and local.curvature is not None:
         spread = covariance(model, y, u)
-        total += sum(sum(row) for row in spread * local.curvature) / 2
+        rate += total(total(spread * local.curvature)) / 2
         for k in range(len(y) if local.smear is not None else 0):  # such a slope holds some of the curvature
             smeared = jnp.maximum(-drift[k] * local.smear[0, k], drift[k] * local.smear[1, k])
-            total -= jnp.minimum(smeared, spread[k, k]) * local.curvature[k, k] / 2
-    if model.has("regimes"):
-        total += sum(model.switching(y, u) * local.switched)
-    return total
+            rate -= jnp.minimum(smeared, spread[k, k]) * local.curvature[k, k] / 2
+    if model.has("regimes") and local.switched is not None:
+        rate += total(model.switching(y, u) * local.switched)
+    return rate
 
 
 def covariance(model: Model, y: Array, u: Array) -> Array:
-    return sum(column[:, None] * column for column in model.noise(y, u))
+    noise = model.noise(y, u)
+    if len(noise) > FEW_ROWS:
+        return jnp.einsum("kil,kjl->ijl", noise, noise)
+    return sum(column[:, None] * column for column in noise)
 
 
 def violation(model: Model, y: Array, u: Array, fence: Fence) -> Array:
     """The outward drift and the noise across the fence, in window widths per crossing time."""
-    drift, noise, total = model.drift(y, u), model.noise(y, u), jnp.zeros(y.shape[-1])
-    for normal in fence.normals:
-        total += jnp.maximum(sum(normal * drift), 0) * fence.crossing_time
+    drift, noise = model.drift(y, u), model.noise(y, u)
+
+    def across(normal: Array) -> Array:
+        excess = jnp.maximum(total(normal * drift), 0) * fence.crossing_time
         if model.has("diffusion"):
-            across = [sum(normal * column) for column in noise]
-            total += sum(part * jnp.sign(part) for part in across) * jnp.sqrt(fence.crossing_time)
-    return total
+            parts = total((normal * noise).swapaxes(0, 1))
+            excess += total(parts * jnp.sign(parts)) * jnp.sqrt(fence.crossing_time)
+        return excess
+
+    return sum(map(across, fence.normals)) if len(fence.normals) <= FEW_ROWS else total(jax.vmap(across)(fence.normals))
 
 
 def keep_inside(model: Model, y: Array, point: Array, fence: Fence) -> Array:
@@ -75,7 +83,7 @@ def keep_inside(model: Model, y: Array, point: Array, fence: Fence) -> Array:
         slope = jax.grad(lambda point: excess(point).sum())(point)
         stuck = ((point <= low) & (slope > 0)) | ((point >= high) & (slope < 0)) | ~jnp.isfinite(slope)
         slope = jnp.where(stuck, 0, slope)
-        steepness = sum((reach * slope) ** 2)
+        steepness = total((reach * slope) ** 2)
         point = jnp.clip(point - jnp.where(steepness > 0, left / steepness, 0) * reach**2 * slope, low, high)
         return point, jnp.where(steepness > 0, excess(point), 0), round_ + 1
 
@@ -88,42 +96,51 @@ def best_control(
     y: Array,
     local: Local,
     fence: Fence | None,
-    drag: Callable[[Array], Array] = lambda u: 0,
+    drag: Callable[[Array], Array] | None = None,
     incumbent: Array = None,
 ) -> tuple[Array, Array]:
     """The control that maximises the Hamiltonian less `drag` inside the fence, and whether it ran off to infinity."""
 
     def score(u: Array) -> Array:
         """Controls that cross the fence rank below all others, and NaN last."""
-        total = hamiltonian(model, y, u, local) - drag(u)
+        rate = hamiltonian(model, y, u, local) - (drag(u) if drag else 0)
         if fence is not None:
             excess = violation(model, y, u, fence)
-            total = jnp.where(excess > FEASIBLE, -1e200 * (1 + jnp.log1p(excess)), total)
-        return jnp.where(jnp.isnan(total), -jnp.inf, total)
+            rate = jnp.where(excess > FEASIBLE, -1e200 * (1 + jnp.log1p(excess)), rate)
+        return jnp.where(jnp.isnan(rate), -jnp.inf, rate)
 
-    if not model.continuous:
+    def best_trial() -> Array:
         trials = model.trials(y)
         if len(trials) == 1:
-            return trials[0], y[0] > jnp.inf
-        best = first_largest(jax.vmap(score)(trials))
-        return jnp.take_along_axis(trials, best[None, None], axis=0)[0], best < 0
+            return trials[0]
+        return jnp.take_along_axis(trials, first_largest(jax.vmap(score)(trials))[None, None], axis=0)[0]
+
+    if not model.continuous:
+        return best_trial(), y[0] > jnp.inf
 
     def project(point: Array) -> Array:
         return point if fence is None else keep_inside(model, y, point, fence)
 
-    # Far out in the padding, controls grow or shrink with the state.
-    space = model.space
-    past = jnp.abs(y - jnp.clip(y, *space.window))
-    decades = jnp.where(jnp.array(space.logs)[:, None], past, jnp.log1p(past / space.width)) / jnp.log(10)
-    extremity = jnp.maximum(sum(decades) - 3, 0)
-    point, runaway = maximise(
-        lambda point: score(model.from_box(point)), *model.bounds(y), extremity, project
-    )
-    u = model.from_box(point)
+    if len(model.choices) > FEW_CONTROLS:
+        u = ascend(score, best_trial(), *model.bounds(y), model.control_set == "ball", project)
+        runaway = (jnp.abs(u) > 1e30).any(axis=0)
+    else:
+        point, runaway = maximise(
+            lambda point: score(model.from_box(point)), *model.bounds(y), _extremity(model, y), project
+        )
+        u = model.from_box(point)
     if incumbent is not None:  # never a step back, or policy iteration might not end
         new, old = jax.vmap(score)(jnp.stack([u, incumbent]))
         u = jnp.where((old > new) & ~jnp.isnan(incumbent[0]), incumbent, u)
     return u, runaway
+
+
+def _extremity(model: Model, y: Array) -> Array:
+    """Far out in the padding, controls grow or shrink with the state: by up to this many more powers of ten."""
+    space = model.space
+    past = jnp.abs(y - jnp.clip(y, *space.window))
+    decades = jnp.where(jnp.array(space.logs)[:, None], past, jnp.log1p(past / space.width)) / jnp.log(10)
+    return jnp.maximum(total(decades) - 3, 0)
 
 
 def fence_at(model: Model, y: Array, crossing_time: Array) -> Fence | None:
@@ -135,7 +152,7 @@ def fence_at(model: Model, y: Array, crossing_time: Array) -> Fence | None:
         normals.append(jnp.eye(space.dim)[:, [axis]] * jnp.where(touching, outward, 0))
     if model.has("obstacle"):
         slope = jax.grad(lambda y: model.level("obstacle", y).sum())(y)
-        steepness = jnp.sqrt(sum((slope * space.width) ** 2))
+        steepness = jnp.sqrt(total((slope * space.width) ** 2))
         normals.append(jnp.where(model.level("obstacle", y) < 1e-3 * steepness, -slope / steepness, 0))
     return Fence(jnp.nan_to_num(jnp.stack(normals)), crossing_time) if normals else None
 

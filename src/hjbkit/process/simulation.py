@@ -82,7 +82,7 @@ def simulate(
     clock = _clock(model if problem.model.continuous else problem.model, t, dt, duration)
     open_ended = duration is None and not model.has("final")
     # Without chance all paths from a start are alike, and one is enough.
-    random = model.has("diffusion") or model.has("regimes") or model.uses("quantile")
+    random = model.random or model.uses("quantile")
     drawn = paths if random else 1
     count = len(starts.t) * drawn
     numbers = len(starts.t) * paths * (len(starts.y) + len(model.choices) + 1)
@@ -162,7 +162,7 @@ def _is_over(model: Model, walk: Walk, clock: Clock) -> bool:
         state, u = jax.tree.map(operator.itemgetter((..., [lane])), jax.device_get((walk.state, walk.u)))
         now = model.at(state)
         reach = np.nan_to_num(now.drift(state.y, u)) * clock.dt * np.linspace(0, 2, 33)
-        shake = np.nan_to_num(np.abs(now.noise(state.y, u)).sum(axis=0)) * np.sqrt(clock.dt) * 6
+        shake = np.nan_to_num(np.sqrt(now.variance(state.y, u))) * np.sqrt(clock.dt) * 6
         ahead = model.space.confine(np.hstack([state.y + reach + side * shake for side in (0, -1, 1)]))
         fault = (
             first_fault(model, State.of(ahead, state.t, state.regime)) or "the state or the return overflows"

@@ -1,5 +1,6 @@
 """One step of the controlled process: flow, discounting, and the first event on the way."""
 
+from collections.abc import Container
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, namespace, select
+from hjbkit.arrays import FEW_ROWS, Array, least, namespace, select
 from hjbkit.problem.model import Model
 
 SLACK = 1e-12
@@ -46,29 +47,32 @@ class Shape(NamedTuple):
     payoff_size: Array
 
 
-def margins(model: Model, y: Array) -> dict[Event, Array]:
-    """How far the state is from each event that the model has: negative once it has happened."""
+def depths(model: Model, y: Array) -> dict[Event, Array]:
+    """How far the state is from each boundary, (boundaries, lanes), by event: negative once it has happened."""
     space, found = model.space, {}
     for event, region in ((Event.TARGET, "target"), (Event.OBSTACLE, "obstacle")):
         if model.has(region):
             level = model.level(region, y)
-            found[event] = jnp.where(level == 0, -1e-300, level)  # the regions are closed
+            found[event] = jnp.where(level == 0, -1e-300, level)[None]  # the regions are closed
     for event, kind, slack in (
         (Event.EXIT, "exit", SLACK),
         (Event.CONSTRAINT, "constrain", CONSTRAINT_SLACK),
     ):
         sides, axes, _ = space.faces(kind).nonzero()
-        for side, axis in zip(sides, axes, strict=True):
-            depth = (1 - 2 * side) * (y[axis] - space.window[side, axis]) / space.width[axis] + slack
-            found[event] = jnp.minimum(found.get(event, jnp.inf), depth)
+        if len(axes):
+            along = jnp.stack([y[axis] for axis in axes]) if len(axes) <= FEW_ROWS else y[axes]
+            found[event] = (1 - 2 * sides[:, None]) * (along - space.window[sides, axes]) / space.width[axes] + slack
     return found
 
 
-def margin(model: Model, y: Array) -> Array:
-    least = jnp.full(y.shape[-1], 1e300)
-    for distance in margins(model, y).values():
-        least = jnp.minimum(least, distance)
-    return least
+def margins(model: Model, y: Array) -> dict[Event, Array]:
+    return {event: least(rows) for event, rows in depths(model, y).items()}
+
+
+def margin(model: Model, y: Array, events: Container[Event] = Event) -> Array:
+    """The least margin among these events."""
+    found = [distance for event, distance in margins(model, y).items() if event in events]
+    return least([jnp.full(y.shape[-1], 1e300), *found])
 
 
 def event_at(model: Model, y: Array) -> Array:
@@ -86,6 +90,12 @@ def has_ended(event: Array) -> Array:
 
 def is_blocked(event: Array) -> Array:
     return (event == Event.OBSTACLE.value) | (event == Event.CONSTRAINT.value)
+
+
+def annuity(model: Model, dt: Array) -> Array:
+    """What a running payoff of one is worth over `dt`."""
+    rate = model.discount_rate
+    return jnp.where(rate > 0, -jnp.expm1(-rate * dt) / jnp.where(rate > 0, rate, 1), dt)
 
 
 def flow(model: Model, y: Array, u: Array, dt: Array, push: Array = 0.0) -> tuple[Arc, Shape]:
@@ -111,11 +121,9 @@ def flow(model: Model, y: Array, u: Array, dt: Array, push: Array = 0.0) -> tupl
     midpoint = (y + end) / 2 + dt / 8 * (v1 - v4)
 
     # The weights are normalised, so that a constant reward is integrated exactly over any step.
-    lost = -jnp.expm1(-model.discount_rate * dt / 2)
-    half = 1 - lost
-    annuity = jnp.where(model.discount_rate > 0, lost * (1 + half) / model.discount_rate, dt)
+    half = jnp.exp(-model.discount_rate * dt / 2)
     mean = (r1 + 2 * half * (r2 + r3) + half**2 * r4) / (1 + 4 * half + half**2)
-    arc = Arc(end, dt, jnp.where(dt > 0, annuity * mean, 0), margin(model.later(dt), end))
+    arc = Arc(end, dt, jnp.where(dt > 0, annuity(model, dt) * mean, 0), margin(model.later(dt), end))
     return arc, Shape(midpoint, v4, dt * jnp.abs(v1 - v2 - v3 + v4), jnp.abs(r1 - r2 - r3 + r4), jnp.abs(r2))
 
 

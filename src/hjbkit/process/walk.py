@@ -89,13 +89,14 @@ def _move(
     model: Model, y: Array, u: Array, dt: Array, push_key: Array, bridge_key: Array
 ) -> tuple[step.Arc, Array]:
     """The arc over `dt`, or to the first event on the way, and that event."""
-    noisy, noise = model.has("diffusion"), model.noise(y, u)
-    push = chance.push(noise, dt, push_key) if noisy else 0.0
+    noisy, push = model.has("diffusion"), 0.0
+    if noisy:  # the Brownian increment, as a velocity that is held through the step
+        push = model.shake(y, u, chance.draws(model, y, push_key)) * jnp.where(dt > 0, jax.lax.rsqrt(dt), 0)
     arc, shape = step.flow(model, y, u, dt, push)
     bound = jnp.where(dt > 0, step.time_past_event(model, y, arc, shape), 0)
     event = jnp.zeros(len(dt), int)
     if noisy:
-        arc, event = chance.bridge(model, y, noise, arc, bridge_key)
+        arc, event = chance.bridge(model, y, u, arc, bridge_key)
 
     def cut_short() -> tuple[step.Arc, Array]:
         located, found = step.locate(model, y, u, bound, 0.05 if noisy else 1e-9, push)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hjbkit.arrays import float64
+from hjbkit.arrays import FEW_ROWS, float64
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.probing import probe, scattered
 from hjbkit.problem.problem import Problem
@@ -29,8 +29,8 @@ class Outline:
     def of(cls, problem: Problem, probe_states: np.ndarray | None = None) -> "Outline":
         model, space = problem.model, problem.space
         if probe_states is None:
-            inside = space.sample(PROBES)
-            around = space.confine(3 * inside[:, : PROBES // 4] - space.window.sum(axis=0))
+            inside = space.sample(PROBES if space.dim <= FEW_ROWS else PROBES // 4)
+            around = space.confine(3 * inside[:, : inside.shape[1] // 4] - space.window.sum(axis=0))
             probe_states = np.hstack([inside, around])
         probes = {
             "discount_rate": model.discount_rate,

@@ -20,6 +20,10 @@ class Representation(Protocol):
         """The tag by which `load` knows it."""
 
     @property
+    def knows_policy(self) -> bool:
+        """False if the policy needs the model's code, and that is missing."""
+
+    @property
     def law(self) -> Any:
         """The policy as a JAX pytree that maps a traced batch to controls (m, lanes)."""
 

@@ -1,12 +1,13 @@
 """What is left of the HJB equation when a representation is put into it."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array, map_lanes, namespace
+from hjbkit.arrays import Array, lanes_for, map_lanes, namespace
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process.hamiltonian import Local, best_control, fence_at, hamiltonian, local_at
@@ -22,23 +23,36 @@ class Jet(NamedTuple):
     by_regime: Array
 
     @classmethod
-    def of(cls, model: Model, found: Representation, state: State) -> "Jet":
-        xp, value = namespace(*state), found.value(state)
-        curvature = found.curvature(state) if model.has("diffusion") else 0 * value[None, None]
-        regimes = range(model.space.regimes)
-        by_regime = [
-            found.value(state._replace(regime=0 * state.regime + k)) for k in regimes if len(regimes) > 1
-        ]
-        return cls(value, found.gradient(state), curvature, xp.stack(by_regime or [value]))
+    def of(cls, model: Model, found: Any, state: State, curved: bool = True, switched: bool = True) -> "Jet":
+        curvature = found.curvature(state) if curved and model.has("diffusion") else None
+        regimes = range(model.space.regimes if switched and model.has("regimes") else 0)
+        by_regime = [found.value(state._replace(regime=0 * state.regime + k)) for k in regimes]
+        stacked = namespace(*state).stack(by_regime) if by_regime else None
+        return cls(found.value(state), found.gradient(state), curvature, stacked)
+
+    @classmethod
+    def for_choosing(cls, model: Model, found: Any, state: State) -> "Jet":
+        """Without the terms that no control can change."""
+        steered = [name for name, function in model.functions.items() if "u" in function.uses]
+        curved = "diffusion" in steered and not model.has("policy")
+        return cls.of(model, found, state, curved, "regimes" in steered)
 
     def local(self, model: Model, y: Array) -> Local:
-        switched = jnp.maximum(self.by_regime, -1e100) - jnp.maximum(self.value, -1e100)
+        known = self.by_regime is not None
+        switched = jnp.maximum(self.by_regime, -1e100) - jnp.maximum(self.value, -1e100) if known else None
         return local_at(model, y, self.gradient, self.curvature, switched)
 
 
-def greedy(model: Model, state: State, jet: Jet, crossing_time: Array) -> Array:
-    model = model.at(state)
-    return best_control(model, state.y, jet.local(model, state.y), fence_at(model, state.y, crossing_time))[0]
+def greedy(
+    model: Model, state: State, jet: Jet, crossing_time: Array, drag: Callable[[Array], Array] | None = None
+) -> Array:
+    model, y = model.at(state), state.y
+    return best_control(model, y, jet.local(model, y), fence_at(model, y, crossing_time), drag)[0]
+
+
+def going_on(model: Model, y: Array, u: Array, jet: Jet, rate: Array) -> Array:
+    """The HJB equation's left side under `u`, stopping aside."""
+    return hamiltonian(model, y, u, jet.local(model, y)) + rate - model.discount_rate * jet.value
 
 
 def residual(
@@ -46,7 +60,7 @@ def residual(
 ) -> Array:
     given = (found.tabulated_control(state), found.stops(state)) if given_policy else None
     compute = functools.partial(_residual, model, crossing_time)
-    return map_lanes(compute, state, Jet.of(model, found, state), found.rate(state), given)
+    return map_lanes(compute, state, Jet.of(model, found, state), found.rate(state), given, lanes=lanes_for(state.y))
 
 
 @jax.jit
@@ -55,7 +69,6 @@ def _residual(
 ) -> Array:
     u = given[0] if given else greedy(model, state, jet, crossing_time)
     model, y = model.at(state), state.y
-    going_on = hamiltonian(model, y, u, jet.local(model, y)) + rate - model.discount_rate * jet.value
-    stopping = model.payoff("stop", y) - jet.value
-    left = jnp.where(given[1], stopping, going_on) if given else jnp.maximum(going_on, stopping)
+    waiting, stopping = going_on(model, y, u, jet, rate), model.payoff("stop", y) - jet.value
+    left = jnp.where(given[1], stopping, waiting) if given else jnp.maximum(waiting, stopping)
     return jnp.where((model.level("target", y) <= 0) | (jet.value == -jnp.inf), 0, left)

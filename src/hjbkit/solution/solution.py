@@ -55,7 +55,8 @@ class Solution:
         """Wrap a candidate `value(x)`, written like a model function. Its policy is the greedy one."""
         functions = {"value": require_problem(problem).binder.bind("value", value)}
         require_timeless(problem.model, functions)
-        candidate = Candidate(problem.model.with_functions(functions), scales(problem.model).crossing_time)
+        model = problem.model.with_functions(functions)
+        candidate = Candidate(model, model.space, model.horizon, scales(problem.model).crossing_time)
         return cls(problem, candidate, Report(method="given function", size=0, seconds=0.0, error=np.inf))
 
     def value(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Checks of a solution that need no known answer."""

@@ -1,0 +1,109 @@
+"""A network as a value function, and the policy that is greedy for it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hjbkit.arrays import Array, total
+from hjbkit.errors import ProblemError
+from hjbkit.neural.skeleton import Skeleton
+from hjbkit.problem.model import Model
+from hjbkit.problem.space import Space, State, static
+from hjbkit.process.guided import paces
+from hjbkit.solution.residual import Jet, greedy, going_on
+from hjbkit.solution.smooth import Smooth, query
+
+PATIENCE = 0.05
+"""The share of the time scale over which waiting is weighed against stopping."""
+
+
+class Units(NamedTuple):
+    """V = shift + scale * sinh(bend * output) / bend, for inputs (y - centre) / half_width."""
+
+    centre: Array
+    half_width: Array
+    shift: Array
+    scale: Array
+    bend: Array
+    time_scale: Array
+    pace_limit: Array  # past which an unbounded control meets drag
+
+
+def count_inputs(space: Space, timed: bool) -> int:
+    return space.dim + int(space.faces("periodic")[0].sum()) + timed + space.regimes * (space.regimes > 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Critic(Smooth):
+    weights: list[Array]
+    units: Units
+    space: Space
+    horizon: Array
+    optional_model: Model | None
+    skeleton: Skeleton = static()
+    timed: bool = static()
+
+    @property
+    def model(self) -> Model:
+        if self.optional_model is None:
+            raise ProblemError("A network's policy needs the model's code. Pass the problem: hk.load(path, problem).")
+        return self.optional_model
+
+    @property
+    def knows_policy(self) -> bool:
+        return self.optional_model is not None
+
+    @query
+    def value(self, state: State) -> Array:
+        return self.smooth_value(state)
+
+    def smooth_value(self, state: State) -> Array:
+        units, output = self.units, self.skeleton.apply(self.weights, self._inputs(state))
+        return units.shift + units.scale * jnp.sinh(jnp.clip(units.bend * output, -30, 30)) / units.bend
+
+    def local_scale(self, value: Array) -> Array:
+        """The size of an error that matters where the value is this."""
+        return jnp.hypot(self.units.scale, jnp.maximum(self.units.bend, 1 / 3) * (value - self.units.shift))
+
+    @query
+    def control(self, state: State) -> Array:
+        model, limit = self.model.at(state), self.units.pace_limit
+        jet = Jet.for_choosing(model, self, state)
+        stiffness = self.local_scale(jet.value) * limit
+
+        def drag(u: Array) -> Array:
+            """Where the network is wrong, the Hamiltonian need not have a maximum."""
+            return stiffness * total(jnp.maximum(paces(model, state.y, u) / limit - 1, 0) ** 2)
+
+        return greedy(model, state, jet, self.units.time_scale, drag if model.unbounded else None)
+
+    @query
+    def stops(self, state: State) -> Array:
+        """Of the two sides of the variational inequality, the one nearer zero holds.
+
+        Comparing the value with the payoff alone would leave the decision to the network's error.
+        """
+        model = self.model.at(state)
+        if model.has("stop rule"):
+            return model.call("stop rule", state.y).reshape(-1) > 0
+        if not model.has("stop"):
+            return state.t < 0
+        jet = Jet.of(model, self, state)
+        waiting = going_on(model, state.y, self.control(state), jet, self.rate(state))
+        return model.payoff("stop", state.y) - jet.value >= PATIENCE * self.units.time_scale * waiting
+
+    def _inputs(self, state: State) -> Array:
+        space, periodic = self.space, self.space.faces("periodic")[0]
+        inputs = [(state.y - self.units.centre) / self.units.half_width]
+        if periodic.any():
+            angles = 2 * np.pi * (state.y - space.window[0]) / space.width
+            inputs = [jnp.where(periodic, jnp.cos(angles), inputs[0]), jnp.sin(angles)[periodic[:, 0]]]
+        if self.timed:  # a value changes fastest just before the horizon
+            inputs.append(2 * jnp.sqrt(1.02 - state.t / self.horizon) - 1.15)
+        if space.regimes > 1:
+            inputs.append(np.arange(space.regimes)[:, None] == state.regime)
+        return jnp.vstack(inputs)

@@ -1,0 +1,41 @@
+"""Whether the gradient of a path's return is a fair sample of the value's gradient."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hjbkit.arrays import Array, total
+from hjbkit.problem.model import Model
+from hjbkit.problem.probing import scattered
+from hjbkit.problem.space import State
+from hjbkit.process import step
+
+SEGMENTS = 1024
+
+
+def has_pathwise_gradients(model: Model) -> bool:
+    """It is not if a small shift of the start can change the return by a jump, or change what is allowed."""
+    space = model.space
+    if model.has("policy") or model.has_moving_bounds or jax.eval_shape(step.margins, model, space.window[0]):
+        return False
+    if model.has("regimes") and model.functions["regimes"].varies:
+        return False
+    state = scattered(model, space.sample(SEGMENTS))
+    return not _jumps(model, state, 0.02 * space.width * np.random.default_rng(0).uniform(-1, 1, state.y.shape))
+
+
+@jax.jit
+def _jumps(model: Model, state: State, moves: Array) -> Array:
+    """Whether some function changes along a short segment by far more than any of its slopes explains."""
+    model = model.at(state)
+    u = model.trials(state.y)[-1]
+
+    def outputs(y: Array) -> Array:
+        lumps = [model.payoff(name, y) for name in ("stop", "final") if model.has(name)]
+        return jnp.vstack([model.drift(y, u), total(model.variance(y, u)), model.running(y, u), *lumps])
+
+    ends = jnp.stack([state.y, state.y + moves])
+    values, slopes = jax.vmap(lambda y: jax.jvp(outputs, [y], [moves]))(ends)
+    explained = jnp.abs(slopes).max(axis=0) + jnp.abs(slopes[0]).mean(axis=1, keepdims=True)
+    unexplained = jnp.abs(values[1] - values[0] - slopes.mean(axis=0))
+    return ~jnp.all(unexplained <= 1.5 * explained + 1e-9 * jnp.abs(values[0]))

@@ -1,0 +1,38 @@
+"""Where training paths start."""
+
+import jax
+import jax.numpy as jnp
+
+from hjbkit.arrays import Array, select
+from hjbkit.problem.model import Model
+from hjbkit.problem.space import State
+
+ON_FACES = 0.15
+LEASH = 20
+"""How many window widths away a path is still followed."""
+
+
+def fresh_starts(model: Model, lanes: int, key: Array) -> State:
+    """States of the window: most of them uniform, some on its faces, and some at every distance from its centre."""
+    space = model.space
+    inside_key, rest_key = jax.random.split(key)
+    inside = jax.random.uniform(inside_key, (space.dim, lanes), jnp.float32, -1, 1).astype(float)
+    kind, axis, reach, time, regime = jax.random.uniform(rest_key, (5, lanes))
+    on_face = jnp.where(jnp.arange(space.dim)[:, None] == (axis * space.dim).astype(int), jnp.sign(inside), inside)
+    # In many dimensions, uniform points all lie near the faces.
+    inner = kind > 1 - min(0.4, 0.05 * (space.dim - 1))
+    spot = jnp.where(kind < ON_FACES, on_face, jnp.where(inner, reach * on_face, inside))
+    y = jnp.where(spot == 1, space.window[1], space.window[0] + space.width * (spot + 1) / 2)
+    t = model.horizon * (1 - jnp.minimum(1.15 * time, 1) ** 1.5) if model.has("final") else 0 * time
+    return State(y, t, (regime * space.regimes).astype(int))
+
+
+def next_starts(model: Model, ends: State, elapsed: Array, key: Array) -> State:
+    """Paths that have left the window go on for as long as they count, so that the network is right there too."""
+    space, lanes = model.space, len(ends.t)
+    fresh_key, luck_key = jax.random.split(key)
+    place = jnp.arange(lanes) / lanes
+    near = (jnp.abs(ends.y - space.window[0]) < LEASH * space.width).all(axis=0)
+    counts = jax.random.uniform(luck_key, (lanes,)) < jnp.exp(-model.discount_rate * elapsed / 2) * 0.97
+    wanted = (place < 0.1) | ((place < 0.5) & ~space.holds(ends.y))
+    return select(near & counts & wanted, ends, fresh_starts(model, lanes, fresh_key))

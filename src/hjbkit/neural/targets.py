@@ -1,0 +1,127 @@
+"""What the network should have said: the λ-returns of short paths under its own policy, and their gradients."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hjbkit.arrays import Array, hot_loop, select, total
+from hjbkit.neural.critic import Critic
+from hjbkit.neural.starts import fresh_starts, next_starts
+from hjbkit.problem.model import Model
+from hjbkit.problem.space import State
+from hjbkit.process.guided import Leg, Tempo, advance
+from hjbkit.process.probes import probe_returns, rival_controls
+from hjbkit.process.step import Event, is_blocked
+from hjbkit.process.stride import stride
+
+STEPS = int(os.environ.get("STEPS", 16))
+LAMBDA = float(os.environ.get("LAMBDA", 0.9))
+PROBE_EVERY = int(os.environ.get("PROBE", 4))
+RUIN = 3.0
+"""Breaking a constraint is valued at this many scales below the mean value."""
+
+
+class Lessons(NamedTuple):
+    """The last axis of each field runs over states."""
+
+    state: State
+    believed: Array  # the critic's value
+    value: Array
+    gradient: Array  # (d, states), NaN where it is unknown; None if the model allows no such targets
+    usable: Array
+    pace: Array
+    event: Array
+
+
+class _Row(NamedTuple):
+    state: State
+    value: Array
+    gradient: Array
+    leg: Leg
+    key: Array
+
+
+@functools.partial(hot_loop, static_argnums=1)
+def gather(
+    critic: Critic, with_gradients: bool, ends: State, tempo: Tempo, idle_payoff: Array, key: Array
+) -> tuple[Lessons, State]:
+    """One round of lessons, and where its paths end. A running payoff below `idle_payoff` counts as none."""
+    model, lanes = critic.model, len(ends.t)
+    start_key, probe_key, path_key = jax.random.split(key, 3)
+
+    def forward(state: State, key: Array) -> tuple[State, _Row]:
+        step_key, fresh_key = jax.random.split(key)
+        leg = advance(model, critic, critic.control, state, tempo, step_key)
+        row = _Row(state, critic.value(state), critic.gradient(state) if with_gradients else None, leg, step_key)
+        return select(leg.stride.event == 0, leg.stride.state, fresh_starts(model, lanes, fresh_key)), row
+
+    def backward(ahead: tuple[Array, Array], inputs: tuple[_Row, Array]) -> tuple[tuple, tuple]:
+        row, probed = inputs
+        value, gradient = _one_step_back(critic, row, *ahead, tempo, idle_payoff)
+        if probed is not None:
+            unknown = None if gradient is None else jnp.nan
+            value, gradient = select(probed > value, (probed, unknown), (value, gradient))
+        believed = row.value, row.gradient
+        mixed = jax.tree.map(lambda old, new: jnp.where(jnp.isnan(new), old, old + LAMBDA * (new - old)), believed, (value, gradient))
+        return mixed, (value, gradient)
+
+    starts = next_starts(model, ends, STEPS * tempo.share * tempo.time_scale, start_key)
+    ends, rows = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
+    probed = None if model.has("diffusion") or model.has("regimes") or model.has("policy") or not len(model.choices) else _probe(critic, rows.state, tempo, probe_key)
+    last = critic.value(ends), critic.gradient(ends) if with_gradients else None
+    value, gradient = jax.lax.scan(backward, last, (rows, probed), reverse=True)[1]
+    event = rows.leg.stride.event
+    in_obstacle = jax.vmap(lambda state: model.at(state).level("obstacle", state.y) <= 0)(rows.state)
+    lessons = Lessons(rows.state, rows.value, value, gradient, jnp.isfinite(value) & ~in_obstacle, rows.leg.pace, event)
+    return jax.tree.map(_side_by_side, lessons), ends
+
+
+def _one_step_back(
+    critic: Critic, row: _Row, ahead: Array, slope_ahead: Array, tempo: Tempo, idle_payoff: Array
+) -> tuple[Array, Array]:
+    model, state, moved = critic.model.at(row.state), row.state, row.leg.stride
+    value = moved.reward + jnp.where(moved.event == 0, moved.discount * ahead, 0)
+    value = jnp.where(is_blocked(moved.event), critic.units.shift - RUIN * critic.units.scale, value)
+    value = jnp.where(moved.event == Event.UNDEFINED.value, jnp.nan, value)
+    gradient = None if slope_ahead is None else _costate(model, row, slope_ahead)
+
+    def settled(where: Array, payoff: Array, slope: Array) -> tuple[Array, Array]:
+        return select(where, (payoff, None if gradient is None else slope), (value, gradient))
+
+    if not model.has("final"):  # without a discount, only rest ties the value down
+        still = jnp.abs((moved.state.y - state.y) / model.space.width).max(axis=0) < 0.01 * tempo.share
+        idle = (jnp.abs(moved.reward) <= idle_payoff * moved.duration) & (moved.event == 0)
+        value, gradient = settled((model.discount_rate == 0) & still & idle, 0.0, jnp.nan)
+    if model.has("stop"):
+        payoff, pull_back = jax.vjp(lambda y: model.payoff("stop", y), state.y)
+        stops = critic.stops(state) if model.has("stop rule") else payoff > value
+        value, gradient = settled(stops & (moved.duration > 0), payoff, pull_back(jnp.ones_like(payoff))[0])
+    return value, gradient
+
+
+def _costate(model: Model, row: _Row, slope_ahead: Array) -> Array:
+    """The return's gradient. The controls are held fixed, since at their best they add nothing to it."""
+    leg, fade = row.leg, jnp.exp(-model.discount_rate * row.leg.dt)
+
+    def outcome(y: Array) -> Array:
+        moved = stride(model, row.state._replace(y=y), leg.u, lambda _: leg.stride.late_u, leg.dt, row.key)
+        onward = moved.discount * total(slope_ahead * moved.state.y)
+        return jnp.sum(moved.reward + onward - fade * total(row.gradient * moved.shake))
+
+    return jax.grad(outcome)(row.state.y) - fade * leg.tilt
+
+
+def _probe(critic: Critic, states: State, tempo: Tempo, key: Array) -> Array:
+    """The best probe from the states of every few steps, (steps, lanes); -inf at the others."""
+    model, lanes = critic.model, states.t.shape[-1]
+    chosen = jax.tree.map(lambda field: _side_by_side(field[::PROBE_EVERY]), states)
+    controls = rival_controls(model, critic, chosen, tempo.time_scale, key)
+    returns, _ = jax.lax.map(lambda u: probe_returns(model, critic, chosen, u, tempo.time_scale, key), controls)
+    return jnp.full((STEPS, lanes), -jnp.inf).at[::PROBE_EVERY].set(returns.max(axis=(0, 1)).reshape(-1, lanes))
+
+
+def _side_by_side(by_step: Array) -> Array:
+    return jnp.moveaxis(by_step, 0, -2).reshape(*by_step.shape[1:-1], by_step.shape[0] * by_step.shape[-1])

@@ -1,0 +1,100 @@
+"""Maximising over many controls at once, by projected Newton steps. It finds the hill that it starts on."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hjbkit.arrays import Array, select
+
+MOST_ROUNDS = 60
+PRECISION = 1e-8
+"""The gain still in prospect at which to stop, as a share of the gain so far."""
+
+
+class _Climb(NamedTuple):
+    point: Array  # (m, lanes)
+    value: Array
+    slope: Array  # (m, lanes)
+    damping: Array
+    gained: Array
+    going: Array
+
+
+def ascend(
+    function: Callable[[Array], Array],
+    start: Array,
+    low: Array,
+    high: Array,
+    in_ball: bool,
+    project: Callable[[Array], Array],
+) -> Array:
+    """The best point (m, lanes) of the box, or of the ball inscribed in it."""
+
+    def evaluate(point: Array) -> tuple[Array, Array]:
+        value, pull_back = jax.vjp(function, point)
+        return value, pull_back(jnp.ones_like(value))[0]
+
+    def unblocked(point: Array, slope: Array) -> tuple[Array, Array]:
+        """The slope less what presses on the set's edge, and the curvature that the edge adds."""
+        if in_ball:
+            on_sphere = jnp.sum((point / high) ** 2, axis=0) > 1 - 1e-9
+            pressure = jnp.where(on_sphere, jnp.maximum(jnp.sum(slope * point, axis=0), 0), 0) / high**2
+            return slope - pressure * point, pressure + 1e-6 * jnp.linalg.norm(slope, axis=0) / high
+        pinned = ((point <= low) & (slope <= 0)) | ((point >= high) & (slope >= 0))
+        reach = jnp.where(jnp.isfinite(high - low), high - low, 1e6 * (jnp.abs(point) + 1))
+        return jnp.where(pinned, 0, slope), jnp.where(pinned, 1e100, 1e-3 * jnp.abs(slope) / reach)
+
+    def allowed(point: Array) -> Array:
+        if in_ball:
+            return project(point / jnp.maximum(jnp.linalg.norm(point / high, axis=0), 1))
+        return project(jnp.clip(point, low, high))
+
+    def newton(state: tuple[Array, _Climb]) -> tuple[Array, _Climb]:
+        round_, climb = state
+        pull, edge = unblocked(climb.point, climb.slope)
+        move, stiffness = _newton_step(lambda point: evaluate(point)[1], climb.point, pull, edge + 1e-300)
+        point = allowed(climb.point + climb.damping * move)
+        value, slope = evaluate(point)
+        better = (value > climb.value) & jnp.isfinite(slope).all(axis=0)
+        gained = climb.gained + jnp.where(better & (climb.value > -1e199), value - climb.value, 0)
+        pull, new_edge = unblocked(point, slope)
+        prospect = jnp.where(
+            better,
+            jnp.sum(pull**2 / (stiffness + new_edge + 1e-300), axis=0),
+            jnp.sum(climb.slope * (point - climb.point), axis=0),
+        )
+        going = ~(prospect <= PRECISION * gained + 1e-14 * jnp.abs(climb.value)) & (climb.damping > 1e-12)
+        moved = _Climb(point, value, slope, jnp.minimum(4 * climb.damping, 1), gained, going)
+        stayed = climb._replace(damping=climb.damping / 8, going=going)
+        return round_ + 1, select(climb.going, select(better, moved, stayed), climb)
+
+    start = allowed(start)
+    value, slope = evaluate(start)
+    first = _Climb(start, value, slope, jnp.ones_like(value), jnp.zeros_like(value), value > -jnp.inf)
+    return jax.lax.while_loop(
+        lambda state: state[1].going.any() & (state[0] < MOST_ROUNDS), newton, (jnp.zeros((), jnp.int32), first)
+    )[1].point
+
+
+def _newton_step(
+    slope: Callable[[Array], Array], point: Array, pull: Array, edge: Array
+) -> tuple[Array, Array]:
+    """The step, and the size of the Hessian's diagonal. Two products show whether the diagonal is all of it."""
+    size, bend = len(point), jax.linearize(slope, point)[1]
+    uneven = np.sqrt(np.arange(2.0, size + 2))[:, None]
+    rows, others = bend(jnp.ones_like(point)), bend(uneven * jnp.ones_like(point)) / uneven
+
+    def separately(diagonal: Array) -> tuple[Array, Array]:
+        return pull / (jnp.abs(diagonal) + edge), jnp.abs(diagonal)
+
+    def together() -> tuple[Array, Array]:
+        hessian = jax.vmap(lambda unit: bend(unit[:, None] * jnp.ones_like(point)))(jnp.eye(size)).T
+        fallback, diagonal = separately(jnp.diagonal(hessian, axis1=1, axis2=2).T)
+        factor = jnp.linalg.cholesky(np.eye(size) * (edge + 1e-9 * diagonal).T[:, None] - hessian)
+        move = jax.scipy.linalg.cho_solve((factor, True), pull.T[..., None])[..., 0].T
+        return jnp.where(jnp.isfinite(move).all(axis=0), move, fallback), diagonal
+
+    return jax.lax.cond(jnp.any(jnp.abs(rows - others) > 1e-6 * jnp.abs(rows)), together, lambda: separately(rows))

@@ -1,0 +1,116 @@
+"""A long step of a closed loop: Heun's method, with the policy asked at both of its stages.
+
+It is of second order in the step for additive noise, where a held control is of first, and it slides
+along a switching surface instead of chattering. Without boundaries it is differentiable in the state.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hjbkit.arrays import Array, select
+from hjbkit.problem.model import Model
+from hjbkit.problem.space import State
+from hjbkit.process import chance, step
+from hjbkit.process.hamiltonian import fence_at, violation
+from hjbkit.process.step import Arc, Event
+
+PRESSING = 1e-3
+"""The violation of a constraint, in window widths per time scale, that breaks it."""
+
+
+class Stride(NamedTuple):
+    state: State  # where it ends
+    duration: Array
+    reward: Array  # discounted to its start, with the payoff if the process has ended
+    discount: Array  # zero after an event
+    event: Array
+    late_u: Array  # the control of the second stage
+    draws: Array  # (noises, lanes): standard normal
+    shake: Array  # (d, lanes): the move that they cause
+
+
+def stride(
+    model: Model, state: State, u: Array, steer: Callable[[State], Array], dt: Array, key: Array
+) -> Stride:
+    """From `state` under `u`, and under `steer` at the predicted end."""
+    model, y, space = model.at(state), state.y, model.space
+    draw_key, bridge_key, regime_key = jax.random.split(key, 3)
+    draws = chance.draws(model, y, draw_key)
+    shake = model.shake(y, u, draws * jnp.sqrt(dt))
+    regime = chance.next_regime(model, y, u, dt, regime_key) if model.has("regimes") else state.regime
+
+    drift, running = model.drift(y, u), model.running(y, u)
+    guess = y + dt * drift + shake
+    ahead = State(space.confine(guess), state.t + dt, regime)
+    late, late_u = model.at(ahead), steer(ahead)
+    end = y + dt / 2 * (drift + late.drift(guess, late_u)) + shake
+    fade = jnp.exp(-model.discount_rate * dt)
+    mean = (running + fade * late.running(guess, late_u)) / (1 + fade)
+
+    share, event = jnp.ones_like(dt), jnp.zeros(len(dt), int)
+    if step.depths(model, y):
+        # Past a boundary the second stage means nothing, and Euler's step stands in.
+        plain = (step.event_at(late, guess) > 0) | step.is_blocked(step.event_at(late, end))
+        end, mean = select(plain, (guess, running), (end, mean))
+        share, event = _first_crossing(model, late, y, end)
+    arc = Arc(y + share * (end - y), share * dt, 0 * dt, 0 * dt)
+    if model.has("diffusion"):
+        arc, event = select(event > 0, (arc, event), chance.bridge(model, y, u, arc, bridge_key))
+    if (fence := fence_at(model, y, dt)) is not None:
+        # Reaching a constraint only cuts the step short. Pressing on from there breaks it.
+        pressing = violation(model, y, u, fence) > PRESSING * jnp.abs(dt * drift / space.width).max(axis=0) + 1e-9
+        event = jnp.where(step.is_blocked(event) & ~pressing & (share > 0), 0, event)
+        arc = arc._replace(end=jnp.where(event == 0, _out_of_obstacle(model, arc.end), arc.end))
+
+    t = state.t + arc.duration
+    if model.has("final"):
+        event = jnp.where((event == 0) & (t >= model.horizon * (1 - 1e-9)), Event.HORIZON.value, event)
+    moved = State(space.confine(arc.end), t, regime)
+    discount = jnp.exp(-model.discount_rate * arc.duration)
+    reward = jnp.where(arc.duration > 0, step.annuity(model, arc.duration) * mean, 0)
+    reward += discount * _payoff(model.at(moved), moved.y, end, event)
+    event = jnp.where(jnp.isfinite(reward) & jnp.isfinite(moved.y).all(axis=0), event, Event.UNDEFINED.value)
+    return Stride(moved, arc.duration, reward, jnp.where(event == 0, discount, 0), event, late_u, draws, shake)
+
+
+def has_failed(event: Array) -> Array:
+    return step.is_blocked(event) | (event == Event.UNDEFINED.value)
+
+
+def _first_crossing(model: Model, late: Model, y: Array, end: Array) -> tuple[Array, Array]:
+    """The share of the straight way to `end` that lies before an event, and that event."""
+    share, event = jnp.ones(y.shape[-1]), step.event_at(model, y)
+    share, after = jnp.where(event > 0, 0, share), step.depths(late, end)
+    for kind, before in step.depths(model, y).items():
+        crossing = jnp.where(after[kind] < 0, before / (before - after[kind]), jnp.inf).min(axis=0)
+        share, event = select((crossing <= share) & (share > 0), (crossing, kind.value), (share, event))
+    return share, event
+
+
+def _out_of_obstacle(model: Model, y: Array) -> Array:
+    """Newton steps to just off the obstacle's edge, from where a tangent makes some headway."""
+    if not model.has("obstacle"):
+        return y
+    for _ in range(2):
+        level, pull_back = jax.vjp(lambda y: model.level("obstacle", y), y)
+        slope = pull_back(jnp.ones_like(level))[0] * model.space.width
+        steepness = jnp.linalg.norm(slope, axis=0)
+        short = 5e-4 - level / steepness
+        y = y + jnp.where(short > 0, short * model.space.width * slope / steepness, 0)
+    return y
+
+
+def _payoff(model: Model, y: Array, beyond: Array, event: Array) -> Array:
+    payoff = jnp.zeros(len(event))
+    if model.has("target") or model.space.faces("exit").any():
+        paid = model.payoff("exit", y, nodes=32)
+        if model.has("target"):  # its payoff need only be defined inside it
+            outside = (event == Event.TARGET.value) & (model.level("target", y) > 0)
+            paid = jnp.where(outside & jnp.isnan(paid), model.payoff("exit", beyond, nodes=32), paid)
+        payoff = jnp.where(step.has_ended(event), paid, 0)
+    if model.has("final"):
+        payoff = jnp.where(event == Event.HORIZON.value, model.payoff("final", y), payoff)
+    return payoff
