@@ -1,9 +1,13 @@
 from . import gallery as gallery
+from .checks.verify import Verdict as Verdict
+from .checks.verify import verify as verify
 from .errors import AccuracyError as AccuracyError
 from .errors import ConvergenceError as ConvergenceError
 from .errors import Error as Error
 from .errors import ProblemError as ProblemError
 from .grid.solver import Grid as Grid
+from .neural.residual_gradient import ResidualGradient as ResidualGradient
+from .neural.solver import Neural as Neural
 from .problem.axis import Axis as Axis
 from .problem.controls import Ball as Ball
 from .problem.controls import Box as Box

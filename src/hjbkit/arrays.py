@@ -125,6 +125,8 @@ def spread_points(dim: int, count: int) -> np.ndarray:
     An additive recurrence on powers of the generalised golden ratio. Unlike unscrambled Sobol
     points, these never sit on grid nodes, where interpolation errors vanish.
     """
+    if dim > FEW_ROWS:  # the powers crowd together, and chance spreads a few thousand points better
+        return np.random.RandomState(0).random_sample((count, dim)).T
     ratio = 2.0
     for _ in range(64):
         ratio = (1 + ratio) ** (1 / (dim + 1))

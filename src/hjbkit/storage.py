@@ -1,32 +1,40 @@
 """`load`, which picks a solution's representation by the file's tag."""
 
 import os
+from typing import Any
 
+from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError
-from hjbkit.grid.tables import Tables
 from hjbkit.problem.problem import Problem, require_problem
 from hjbkit.solution import files
+from hjbkit.solution.representation import Representation
 from hjbkit.solution.solution import Solution
 
-_RESTORERS = {Tables.kind: Tables.restore}
 
-
-def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Solution:
+@float64
+def load(path: str | os.PathLike[str], problem: Problem | None = None, *, network: Any = None) -> Solution:
     """Open a file from `Solution.save`. It holds no code, and none is run.
 
-    Values, gradients, errors, the report, plots and the tabulated policy work as they are. With
-    the `problem` that was solved, so do `residual`, trajectories and the policy's look-ahead.
+    Values, gradients, errors, the report, plots and a grid's tabulated policy work as they are. With the
+    `problem` that was solved, so does the rest. A network of your own needs a `network` built like it.
     """
     stored = files.read(path)
-    if stored.kind not in _RESTORERS:
-        raise ProblemError(f"{path} holds a {stored.kind!r} solution, which needs a newer hjbkit.")
-    outline = stored.outline
-    if problem is not None and (part := outline.difference(require_problem(problem))):
+    outline, model = stored.outline, None if problem is None else require_problem(problem).model
+    if problem is not None and (part := outline.difference(problem)):
         raise ProblemError(
             f"This problem differs in its `{part}` from the one that was solved for {path}. Pass that "
             "problem, or load the file without one."
         )
-    representation = _RESTORERS[stored.kind](
-        stored.arrays, outline.space, outline.sign, problem.model if problem else None
-    )
-    return Solution(problem, representation, stored.report, outline, stored.evaluated)
+    found: Representation
+    if stored.kind == "grid":
+        from hjbkit.grid.tables import Tables
+
+        found = Tables.restore(stored.arrays, outline.space, outline.sign, model)
+    elif stored.kind == "network":
+        from hjbkit.neural.trained import Trained
+
+        # A file cannot hold a given policy, and the greedy one is not it.
+        found = Trained.restore(stored.arrays, outline, None if stored.evaluated else model, network)
+    else:
+        raise ProblemError(f"{path} holds a {stored.kind!r} solution, which needs a newer hjbkit.")
+    return Solution(problem, found, stored.report, outline, stored.evaluated)

@@ -103,7 +103,7 @@ class Grid(KnownKeywords):
 def require_few_states(problem: Problem) -> None:
     if len(problem.states) > MOST_STATES:
         raise ProblemError(
-            f"Grid takes up to {MOST_STATES} states, and this problem has {len(problem.states)}."
+            f"Grid takes up to {MOST_STATES} states, and this problem has {len(problem.states)}. Neural takes more."
         )
 
 

@@ -1,7 +1,6 @@
 """A network as a value function, and the policy that is greedy for it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 from hjbkit.arrays import Array, total
 from hjbkit.errors import ProblemError
 from hjbkit.neural.skeleton import Skeleton
+from hjbkit.neural.units import Units
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import Space, State, static
 from hjbkit.process.guided import paces
@@ -18,18 +18,6 @@ from hjbkit.solution.smooth import Smooth, query
 
 PATIENCE = 0.05
 """The share of the time scale over which waiting is weighed against stopping."""
-
-
-class Units(NamedTuple):
-    """V = shift + scale * sinh(bend * output) / bend, for inputs (y - centre) / half_width."""
-
-    centre: Array
-    half_width: Array
-    shift: Array
-    scale: Array
-    bend: Array
-    time_scale: Array
-    pace_limit: Array  # past which an unbounded control meets drag
 
 
 def count_inputs(space: Space, timed: bool) -> int:
@@ -50,7 +38,8 @@ class Critic(Smooth):
     @property
     def model(self) -> Model:
         if self.optional_model is None:
-            raise ProblemError("A network's policy needs the model's code. Pass the problem: hk.load(path, problem).")
+            raise ProblemError("A network's policy needs the model's code: hk.load(path, problem). The policy that "
+"was given to `evaluate` is not saved with it.")
         return self.optional_model
 
     @property

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,18 +36,35 @@ def loss(critic: Critic, lessons: Lessons) -> Array:
     return losses.mean()
 
 
-@hot_loop
-def fit(critic: Critic, moments: Any, lessons: Lessons, rate: Array, key: Array) -> tuple[list[Array], Any, Array]:
-    """One pass over the lessons. Gives the weights, the optimiser's state and the mean loss."""
+class Learner(NamedTuple):
+    """The weights as the optimiser holds them. The critic's are their running mean, which jitters less."""
 
-    def descend(carry: tuple[list[Array], Any], batch: Array) -> tuple[tuple[list[Array], Any], Array]:
-        weights, moments = carry
+    weights: list[Array]
+    moments: Any
+
+    @classmethod
+    def of(cls, weights: list[Array]) -> "Learner":
+        return cls(weights, jax.jit(OPTIMISER.init)(weights))
+
+
+@hot_loop
+def fit(
+    critic: Critic, learner: Learner, lessons: Lessons, rate: Array, span: Array, key: Array
+) -> tuple[list[Array], Learner, Array]:
+    """One pass over the lessons. Gives the weights' mean over about `span` passes, the learner, and the loss."""
+
+    def moved(weights: list[Array], step: Array, ways: Any) -> list[Array]:
+        return [weight + step.astype(weight.dtype) * way for weight, way in zip(weights, ways, strict=True)]
+
+    def descend(carry: tuple[list[Array], Learner], batch: Array) -> tuple[tuple[list[Array], Learner], Array]:
+        mean, (weights, moments) = carry
         taken = jax.tree.map(lambda field: field[batch].T, by_state)
         value, gradients = jax.value_and_grad(lambda w: loss(replace(critic, weights=w), taken))(weights)
         directions, moments = OPTIMISER.update(gradients, moments)
-        return ([w - rate.astype(w.dtype) * d for w, d in zip(weights, directions, strict=True)], moments), value
+        weights = moved(weights, -rate, directions)
+        return (moved(mean, 1 / (BATCHES * span), map(jnp.subtract, weights, mean)), Learner(weights, moments)), value
 
     by_state = jax.tree.map(jnp.transpose, lessons)
     batches = jax.random.permutation(key, len(lessons.value)).reshape(BATCHES, -1)
-    (weights, moments), losses = jax.lax.scan(descend, (critic.weights, moments), batches)
-    return weights, moments, losses.mean()
+    (mean, learner), losses = jax.lax.scan(descend, (critic.weights, learner), batches)
+    return mean, learner, losses.mean()

@@ -1,5 +1,6 @@
 """The built-in networks. Each maps the inputs of one state to one number."""
 
+import os
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -27,8 +28,8 @@ class ValueNetwork(eqx.Module):
     sharpness: Array
 
     @classmethod
-    def new(cls, space: Space, inputs: int, random: np.random.Generator) -> "ValueNetwork":
-        wide, deep = int(np.clip(32 * np.ceil(inputs / 13), 64, 512)), 64
+    def new(cls, space: Space, inputs: int, ridges: np.ndarray, random: np.random.Generator) -> "ValueNetwork":
+        wide, deep = int(np.clip(32 * np.ceil(inputs / float(os.environ.get("WD",13))), 64, 512)), 64
         sides, axes, _ = space.faces("exit").nonzero()
         faces = np.zeros((len(axes), inputs + 1))
         faces[np.arange(len(axes)), axes], faces[:, -1] = 2 * sides - 1, -1
@@ -37,8 +38,10 @@ class ValueNetwork(eqx.Module):
         def layer(outputs: int, inputs: int, gain: float) -> np.ndarray:
             return np.hstack([random.normal(0, gain / np.sqrt(inputs), (outputs, inputs)), np.zeros((outputs, 1))])
 
-        first = layer(wide, features, 2.0)
-        first[:, inputs:-1] *= 0.3
+        first = layer(wide, features, float(os.environ.get("GAIN",2)))
+        first[:, inputs:-1] *= float(os.environ.get("SQ",.3))
+        along = np.vstack([ridges, -ridges])[:wide]
+        first[: len(along)] = np.pad(float(os.environ.get("RG",4)) * along, [(0, 0), (0, features + 1 - space.dim)])
         first[:, -1] = random.uniform(-1, 1, wide)
         weights = (
             first,

@@ -16,7 +16,7 @@ SEGMENTS = 1024
 def has_pathwise_gradients(model: Model) -> bool:
     """It is not if a small shift of the start can change the return by a jump, or change what is allowed."""
     space = model.space
-    if model.has("policy") or model.has_moving_bounds or jax.eval_shape(step.margins, model, space.window[0]):
+    if model.has("policy") or model.has_moving_bounds or step.has_boundaries(model):
         return False
     if model.has("regimes") and model.functions["regimes"].varies:
         return False

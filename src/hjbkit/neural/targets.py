@@ -14,8 +14,7 @@ from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process.guided import Leg, Tempo, advance
 from hjbkit.process.probes import probe_returns, rival_controls
-from hjbkit.process.step import Event, is_blocked
-from hjbkit.process.stride import stride
+from hjbkit.process.stride import has_failed, stride
 
 STEPS = int(os.environ.get("STEPS", 16))
 LAMBDA = float(os.environ.get("LAMBDA", 0.9))
@@ -33,7 +32,6 @@ class Lessons(NamedTuple):
     gradient: Array  # (d, states), NaN where it is unknown; None if the model allows no such targets
     usable: Array
     pace: Array
-    event: Array
 
 
 class _Row(NamedTuple):
@@ -64,19 +62,43 @@ def gather(
         if probed is not None:
             unknown = None if gradient is None else jnp.nan
             value, gradient = select(probed > value, (probed, unknown), (value, gradient))
-        believed = row.value, row.gradient
+        believed = _within(possible, row.value, row.gradient)
         mixed = jax.tree.map(lambda old, new: jnp.where(jnp.isnan(new), old, old + LAMBDA * (new - old)), believed, (value, gradient))
         return mixed, (value, gradient)
 
     starts = next_starts(model, ends, STEPS * tempo.share * tempo.time_scale, start_key)
     ends, rows = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
-    probed = None if model.has("diffusion") or model.has("regimes") or model.has("policy") or not len(model.choices) else _probe(critic, rows.state, tempo, probe_key)
-    last = critic.value(ends), critic.gradient(ends) if with_gradients else None
+    choosing = len(model.choices) and not model.has("policy")
+    probed = _probe(critic, rows.state, tempo, probe_key) if choosing and not model.random else None
+    lowest, highest = _possible_values(model, rows)
+    slack = 0.1 * critic.units.scale  # or errors about a value at the bound would be cut on one side only
+    possible = lowest - slack, highest + slack
+    last = _within(possible, critic.value(ends), critic.gradient(ends) if with_gradients else None)
     value, gradient = jax.lax.scan(backward, last, (rows, probed), reverse=True)[1]
-    event = rows.leg.stride.event
     in_obstacle = jax.vmap(lambda state: model.at(state).level("obstacle", state.y) <= 0)(rows.state)
-    lessons = Lessons(rows.state, rows.value, value, gradient, jnp.isfinite(value) & ~in_obstacle, rows.leg.pace, event)
+    lessons = Lessons(rows.state, rows.value, value, gradient, jnp.isfinite(value) & ~in_obstacle, rows.leg.pace)
     return jax.tree.map(_side_by_side, lessons), ends
+
+
+def _possible_values(model: Model, rows: _Row) -> tuple[Array, Array]:
+    """Loose bounds on every value, from the payoffs that the paths have met.
+
+    A greedy policy heads for wherever the network errs upwards, and without these the error feeds on itself.
+    """
+    state, lowest, highest = jax.tree.map(_side_by_side, rows.state), 0.0, 0.0
+    now, running = model.at(state), _side_by_side(rows.leg.stride.running)
+    lifetime = jnp.minimum(1 / model.discount_rate, model.horizon)
+    lumps = [now.payoff(name, state.y, nodes=4) for name in ("exit", "stop", "final") if model.has(name)]
+    for payoffs, weight in ((running, lifetime), (jnp.concatenate(lumps), 1.0)):
+        known = jnp.where(jnp.isfinite(payoffs), payoffs, 0)
+        lowest += jnp.where(known.min() < 0, weight * known.min(), 0)
+        highest += jnp.where(known.max() > 0, weight * known.max(), 0)
+    return 2 * lowest, 2 * highest
+
+
+def _within(possible: tuple[Array, Array], value: Array, gradient: Array) -> tuple[Array, Array]:
+    clipped = jnp.clip(value, *possible)
+    return clipped, None if gradient is None else jnp.where(clipped == value, gradient, 0)
 
 
 def _one_step_back(
@@ -84,8 +106,7 @@ def _one_step_back(
 ) -> tuple[Array, Array]:
     model, state, moved = critic.model.at(row.state), row.state, row.leg.stride
     value = moved.reward + jnp.where(moved.event == 0, moved.discount * ahead, 0)
-    value = jnp.where(is_blocked(moved.event), critic.units.shift - RUIN * critic.units.scale, value)
-    value = jnp.where(moved.event == Event.UNDEFINED.value, jnp.nan, value)
+    value = jnp.where(has_failed(moved.event), critic.units.shift - RUIN * critic.units.scale, value)
     gradient = None if slope_ahead is None else _costate(model, row, slope_ahead)
 
     def settled(where: Array, payoff: Array, slope: Array) -> tuple[Array, Array]:
@@ -119,7 +140,7 @@ def _probe(critic: Critic, states: State, tempo: Tempo, key: Array) -> Array:
     model, lanes = critic.model, states.t.shape[-1]
     chosen = jax.tree.map(lambda field: _side_by_side(field[::PROBE_EVERY]), states)
     controls = rival_controls(model, critic, chosen, tempo.time_scale, key)
-    returns, _ = jax.lax.map(lambda u: probe_returns(model, critic, chosen, u, tempo.time_scale, key), controls)
+    returns = jax.lax.map(lambda u: probe_returns(model, critic, chosen, u, tempo.time_scale, key), controls)
     return jnp.full((STEPS, lanes), -jnp.inf).at[::PROBE_EVERY].set(returns.max(axis=(0, 1)).reshape(-1, lanes))
 
 

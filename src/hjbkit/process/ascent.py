@@ -25,7 +25,6 @@ class _Climb(NamedTuple):
 
 def ascend(
     function: Callable[[Array], Array],
-    start: Array,
     low: Array,
     high: Array,
     in_ball: bool,
@@ -71,7 +70,8 @@ def ascend(
         stayed = climb._replace(damping=climb.damping / 8, going=going)
         return round_ + 1, select(climb.going, select(better, moved, stayed), climb)
 
-    start = allowed(start)
+    one_sided = jnp.where(jnp.isfinite(low), low + 1, jnp.where(jnp.isfinite(high), high - 1, 1e-3))
+    start = allowed(jnp.where(jnp.isfinite(high - low), low + 0.52 * (high - low), one_sided))
     value, slope = evaluate(start)
     first = _Climb(start, value, slope, jnp.ones_like(value), jnp.zeros_like(value), value > -jnp.inf)
     return jax.lax.while_loop(

@@ -109,20 +109,18 @@ def best_control(
             rate = jnp.where(excess > FEASIBLE, -1e200 * (1 + jnp.log1p(excess)), rate)
         return jnp.where(jnp.isnan(rate), -jnp.inf, rate)
 
-    def best_trial() -> Array:
+    if not model.continuous:
         trials = model.trials(y)
         if len(trials) == 1:
-            return trials[0]
-        return jnp.take_along_axis(trials, first_largest(jax.vmap(score)(trials))[None, None], axis=0)[0]
-
-    if not model.continuous:
-        return best_trial(), y[0] > jnp.inf
+            return trials[0], y[0] > jnp.inf
+        best = first_largest(jax.vmap(score)(trials))
+        return jnp.take_along_axis(trials, best[None, None], axis=0)[0], best < 0
 
     def project(point: Array) -> Array:
         return point if fence is None else keep_inside(model, y, point, fence)
 
     if len(model.choices) > FEW_CONTROLS:
-        u = ascend(score, best_trial(), *model.bounds(y), model.control_set == "ball", project)
+        u = ascend(score, *model.bounds(y), model.control_set == "ball", project)
         runaway = (jnp.abs(u) > 1e30).any(axis=0)
     else:
         point, runaway = maximise(

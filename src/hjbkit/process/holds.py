@@ -102,7 +102,7 @@ def hold(
     holds = Holds(
         legs.y, legs.velocity, legs.reward, legs.time, jnp.zeros(legs.time.shape, int), legs.edge_face
     )
-    if not step.margins(model, y):
+    if not step.has_boundaries(model):
         return holds
 
     # Paths wait just before their event, so that all are located in one go.

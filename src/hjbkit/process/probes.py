@@ -38,10 +38,8 @@ def rival_controls(model: Model, guide: Guide, state: State, time_scale: Array, 
     return jax.lax.map(lambda p: best_control(model, y, Local(jnp.stack([p, p]), None, None), fence)[0], slopes)
 
 
-def probe_returns(
-    model: Model, guide: Guide, state: State, u: Array, time_scale: Array, key: Array
-) -> tuple[Array, Array]:
-    """The return of holding `u` to the end of each stage, (stages, lanes), and whether the process ended.
+def probe_returns(model: Model, guide: Guide, state: State, u: Array, time_scale: Array, key: Array) -> Array:
+    """The return of holding `u` to the end of each stage, (stages, lanes).
 
     A hold that leaves the window is worth -inf, as the value is not vouched for out there.
     """
@@ -49,7 +47,7 @@ def probe_returns(
     def steer(at: State) -> Array:
         return jnp.clip(u, *model.at(at).bounds(at.y)) if model.has_moving_bounds else u
 
-    def stage(carry: tuple[State, Array, Array], inputs: tuple[Array, Array]) -> tuple[tuple, tuple]:
+    def stage(carry: tuple[State, Array, Array], inputs: tuple[Array, Array]) -> tuple[tuple, Array]:
         share, key = inputs
 
         def one_step(k: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
@@ -60,8 +58,8 @@ def probe_returns(
 
         at, earned, weight = carry = jax.lax.fori_loop(0, STEPS, one_step, carry)
         rest = jnp.where(model.space.holds(at.y), weight * guide.value(at), -jnp.inf)
-        return carry, (jnp.where(weight > 0, earned + rest, earned), weight == 0)
+        return carry, jnp.where(weight > 0, earned + rest, earned)
 
     start = state, jnp.zeros_like(state.t), jnp.ones_like(state.t)
-    returns, ended = jax.lax.scan(stage, start, (SHARES, jax.random.split(key, len(SHARES))))[1]
-    return jnp.where(jnp.isnan(returns), -jnp.inf, returns), ended
+    returns = jax.lax.scan(stage, start, (SHARES, jax.random.split(key, len(SHARES))))[1]
+    return jnp.where(jnp.isnan(returns), -jnp.inf, returns)

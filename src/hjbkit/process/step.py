@@ -47,6 +47,11 @@ class Shape(NamedTuple):
     payoff_size: Array
 
 
+def has_boundaries(model: Model) -> bool:
+    closed = model.space.faces("exit") | model.space.faces("constrain")
+    return model.has("target") or model.has("obstacle") or bool(closed.any())
+
+
 def depths(model: Model, y: Array) -> dict[Event, Array]:
     """How far the state is from each boundary, (boundaries, lanes), by event: negative once it has happened."""
     space, found = model.space, {}

@@ -25,6 +25,7 @@ class Stride(NamedTuple):
     state: State  # where it ends
     duration: Array
     reward: Array  # discounted to its start, with the payoff if the process has ended
+    running: Array  # at its start
     discount: Array  # zero after an event
     event: Array
     late_u: Array  # the control of the second stage
@@ -51,7 +52,7 @@ def stride(
     mean = (running + fade * late.running(guess, late_u)) / (1 + fade)
 
     share, event = jnp.ones_like(dt), jnp.zeros(len(dt), int)
-    if step.depths(model, y):
+    if step.has_boundaries(model):
         # Past a boundary the second stage means nothing, and Euler's step stands in.
         plain = (step.event_at(late, guess) > 0) | step.is_blocked(step.event_at(late, end))
         end, mean = select(plain, (guess, running), (end, mean))
@@ -73,7 +74,7 @@ def stride(
     reward = jnp.where(arc.duration > 0, step.annuity(model, arc.duration) * mean, 0)
     reward += discount * _payoff(model.at(moved), moved.y, end, event)
     event = jnp.where(jnp.isfinite(reward) & jnp.isfinite(moved.y).all(axis=0), event, Event.UNDEFINED.value)
-    return Stride(moved, arc.duration, reward, jnp.where(event == 0, discount, 0), event, late_u, draws, shake)
+    return Stride(moved, arc.duration, reward, running, jnp.where(event == 0, discount, 0), event, late_u, draws, shake)
 
 
 def has_failed(event: Array) -> Array:

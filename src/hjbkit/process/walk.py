@@ -104,6 +104,6 @@ def _move(
         reached = step.is_blocked(found) & (jnp.abs(located.end - y) > 1e-7 * model.space.width).any(axis=0)
         return select(bound > 0, (located, jnp.where(reached, 0, found)), (arc, event))
 
-    if step.margins(model, y):
+    if step.has_boundaries(model):
         arc, event = jax.lax.cond(jnp.any(bound > 0), cut_short, lambda: (arc, event))
     return select(dt > 0, (arc, event), (step.Arc(y, 0.0, 0.0, 0.0), 0))

@@ -6,7 +6,7 @@ import os
 import tempfile
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -15,6 +15,7 @@ from hjbkit.errors import ProblemError
 from hjbkit.problem.axis import Axis
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.report import Report
+from hjbkit.solution.representation import Variables
 
 if TYPE_CHECKING:
     from hjbkit.solution.solution import Solution
@@ -31,7 +32,7 @@ class Stored(NamedTuple):
 
 
 def write(solution: "Solution", path: str | os.PathLike[str]) -> None:
-    outline, path = solution.outline, Path(path).expanduser().resolve()
+    outline = solution.outline
     variables = solution.representation.variables(outline.sign)
     variables["probe_states"] = ("axis", "probe"), outline.probe_states
     variables |= {
@@ -47,13 +48,19 @@ def write(solution: "Solution", path: str | os.PathLike[str]) -> None:
         "evaluated": solution.evaluated,
         "report": dataclasses.asdict(solution.report),
     }
-    attributes = {"kind": solution.representation.kind, "description": json.dumps(description)}
-    dataset = xr.Dataset(
-        variables, attrs={"format": "hjbkit", "format_version": FORMAT_VERSION, **attributes}
-    )
-    for k, axis in enumerate(outline.states):
-        if f"axis{k}" in dataset:
-            dataset[f"axis{k}"].attrs["long_name"] = axis.name
+    labels = {f"axis{k}": axis.name for k, axis in enumerate(outline.states)}
+    write_file(path, solution.representation.kind, description, variables, labels)
+
+
+def write_file(
+    path: str | os.PathLike[str], kind: str, description: Any, variables: Variables, labels: dict[str, str] | None = None
+) -> None:
+    """Replace the file in one step, so that a failure leaves the earlier one whole."""
+    path, attributes = Path(path).expanduser().resolve(), {"kind": kind, "description": json.dumps(description)}
+    dataset = xr.Dataset(variables, attrs={"format": "hjbkit", "format_version": FORMAT_VERSION, **attributes})
+    for name, label in (labels or {}).items():
+        if name in dataset:
+            dataset[name].attrs["long_name"] = label
     dataset.attrs["checksum"] = _checksum(dataset)
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".hjbkit-") as folder:
@@ -68,7 +75,8 @@ def write(solution: "Solution", path: str | os.PathLike[str]) -> None:
         ) from error
 
 
-def read(path: str | os.PathLike[str]) -> Stored:
+def read_file(path: str | os.PathLike[str]) -> tuple[str, Any, dict[str, np.ndarray]]:
+    """The kind, the description and the arrays."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise ProblemError(f"There is no file {path}.")
@@ -91,7 +99,13 @@ def read(path: str | os.PathLike[str]) -> Stored:
     if not whole:
         raise damaged
     arrays = {str(name): _native(variable) for name, variable in dataset.variables.items()}
-    description = json.loads(dataset.attrs["description"])
+    return dataset.attrs["kind"], json.loads(dataset.attrs["description"]), arrays
+
+
+def read(path: str | os.PathLike[str]) -> Stored:
+    kind, description, arrays = read_file(path)
+    if kind == "checkpoint":
+        raise ProblemError(f"{path} is a checkpoint. Resume it with hk.solve(problem, hk.Neural(checkpoint=path)).")
     outline = Outline(
         tuple(Axis(**axis) for axis in description["states"]),
         tuple(description["control_shape"]),
@@ -102,7 +116,7 @@ def read(path: str | os.PathLike[str]) -> Stored:
         {name: arrays[_probe_name(name)] for name in description["probes"]},
     )
     report = Report(**description["report"] | {"points": tuple(description["report"]["points"])})
-    return Stored(dataset.attrs["kind"], arrays, outline, report, description["evaluated"])
+    return Stored(kind, arrays, outline, report, description["evaluated"])
 
 
 def _probe_name(name: str) -> str:

@@ -49,7 +49,7 @@ class Outline:
     def difference(self, problem: Problem) -> str | None:
         """The name of a part in which `problem` is not the outlined one."""
         space = problem.space
-        if (space.ends, space.logs) != (self.space.ends, self.space.logs) or not _agree(
+        if (space.ends, space.logs) != (self.space.ends, self.space.logs) or not agree(
             space.window, self.space.window
         ):
             return "states"
@@ -57,10 +57,10 @@ class Outline:
         if other.sign != self.sign:
             return "objective"
         names = {**self.probes, **other.probes}
-        return next((n for n in names if not _agree(self.probes.get(n, []), other.probes.get(n, []))), None)
+        return next((n for n in names if not agree(self.probes.get(n, []), other.probes.get(n, []))), None)
 
 
-def _agree(saved: np.ndarray | list[float], given: np.ndarray | list[float]) -> bool:
+def agree(saved: np.ndarray | list[float], given: np.ndarray | list[float]) -> bool:
     """Up to what a constant in float32, or another processor, can change."""
     saved, given = np.asarray(saved), np.asarray(given)
     finite = np.abs(saved[np.isfinite(saved)])

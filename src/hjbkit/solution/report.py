@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Report:
     method: str
     size: int
-    """The number of nodes, padding included."""
+    """The number of nodes, padding included, or of a network's weights."""
     seconds: float
     error: float
     """The estimated mean absolute error of the value over the window, divided by the value's range."""
@@ -19,18 +19,23 @@ class Report:
     """The part of `error` that is due to cutting off open faces."""
     infinite_share: float = 0.0
     """The share of the window in which the value is infinite."""
-
     undecided_share: float = 0.0
     """The share on which the last two grids disagree about that."""
+    verified: bool | None = None
+    """Whether a network passed `verify`."""
 
     def __str__(self) -> str:
         rows = {"method": self.method}
         if self.points:
             rows["size"] = f"{' x '.join(map(str, self.points))} in the window, {self.size:,} nodes in all"
+        elif self.size:
+            rows["size"] = f"{self.size:,} weights"
         rows["seconds"] = f"{self.seconds:.2f}"
         rows["estimated error"] = (
             f"{self.error:.1e} of the value's range" if self.error < float("inf") else "unknown"
         )
+        if self.verified is not None:
+            rows["verification"] = "passed" if self.verified else "FAILED: this is not the value function"
         if self.truncation > self.error / 100:
             rows["from open faces"] = f"{self.truncation:.1e}"
         if self.order is not None:

@@ -1,0 +1,153 @@
+"""`verify`: whether a solution is the value function, without knowing the answer."""
+
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from hjbkit.arrays import float64, on_all_cores
+from hjbkit.checks.earnings import Outcome, Trial
+from hjbkit.errors import ProblemError
+from hjbkit.problem.arguments import as_count, as_positive
+from hjbkit.problem.model import Model
+from hjbkit.problem.probing import describe, tabulate
+from hjbkit.problem.space import State
+from hjbkit.process.step import Event
+from hjbkit.process.stride import has_failed
+from hjbkit.solution.representation import Representation
+from hjbkit.solution.solution import Solution
+
+TOLERANCE = 0.05
+STARTS, RANDOM_STARTS = 512, 128
+PATHS, MOST_BATCHES = 4, 16
+FLAT = 1e-3
+"""A value whose range is below this share of its size is measured against that share."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Gaps are means over the window, divided by the value's range, as `report.error` is."""
+
+    ok: bool
+    gap: float
+    """At each start, the larger of the two gaps below."""
+    earned_gap: float
+    """Between the value and what its policy earns."""
+    inequality_gap: float
+    """By how much holding some other control beats the value."""
+    worst: np.ndarray
+    """The state with the largest gap, (d,)."""
+    worst_regime: int
+    worst_gap: float
+    failed_share: float
+    """Of the starts, from which the policy breaks a constraint or leaves the model's domain."""
+    explanation: str
+    starts: State = field(repr=False)
+    gaps: np.ndarray = field(repr=False)
+    """At each start, in the value's own units."""
+
+    def __str__(self) -> str:
+        return f"{'passed' if self.ok else 'FAILED'} with a gap of {self.gap:.2g}; {self.explanation}"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@float64
+def verify(solution: Solution, *, tol: float = TOLERANCE, seed: int = 0) -> Verdict:
+    """Hold the value against what its policy earns, and against the viscosity inequalities.
+
+    A false solution of the HJB equation either promises more than any policy earns, or is beaten by holding
+    some control across a kink. The value of a given policy is only held against what that earns.
+    """
+    if not isinstance(solution, Solution):
+        raise ProblemError(
+            f"`verify` takes a Solution, not a {type(solution).__name__}. Wrap a function of your own with "
+            "hk.Solution.from_function(problem, value)."
+        )
+    model, tol, seed = solution.require_problem("verify").model, as_positive("`tol`", tol), as_count("`seed`", seed, 0)
+    return judge(model, solution.representation, solution.evaluated, tol, seed)
+
+
+def judge(model: Model, found: Representation, evaluated: bool, tol: float, seed: int) -> Verdict:
+    starts, value, spread = _starts(model, found)
+    trial, key = Trial(model, found, starts), jax.random.key(seed)
+    outcome = _earnings(trial, starts, value, spread, key)
+    failed = has_failed(outcome.event).any(axis=1)
+    shortfall, noise = value - outcome.earned.mean(axis=1), _standard_error(outcome.earned)
+    # Sampling noise widens every gap. It is taken out, but never trusted to explain more than half.
+    trust = np.sqrt(max(0.25, 1 - np.mean(noise**2) / (np.mean(shortfall**2) + 1e-300)))
+    unearned = np.where(failed, spread, np.nan_to_num(np.abs(shortfall) * trust, nan=spread, posinf=spread))
+    beaten = np.zeros_like(value)
+    if not evaluated:
+        returns = np.asarray(trial.probe(starts, np.zeros(16 if model.random else 1), key))
+        known = np.isfinite(returns).all(axis=-1)
+        returns = np.where(known[..., None], returns, 0)
+        beaten = np.where(known, returns.mean(axis=-1) - 4 * _standard_error(returns) - value, 0).max(axis=0).clip(0)
+
+    gaps = np.maximum(unearned, beaten)
+    worst, gap = int(gaps.argmax()), float(gaps.mean() / spread)
+    explanation = _explain(model, starts, outcome, value, beaten[worst] if beaten[worst] > unearned[worst] else 0, worst)
+    return Verdict(
+        ok=gap <= tol,
+        gap=gap,
+        earned_gap=float(unearned.mean() / spread),
+        inequality_gap=float(beaten.mean() / spread),
+        worst=np.asarray(model.space.to_user(starts.y[:, [worst]]))[:, 0],
+        worst_regime=int(starts.regime[worst]),
+        worst_gap=float(gaps[worst] / spread),
+        failed_share=float(failed.mean()),
+        explanation=explanation,
+        starts=starts,
+        gaps=gaps,
+    )
+
+
+def _starts(model: Model, found: Representation) -> tuple[State, np.ndarray, float]:
+    """Evenly spread states at which the value is finite, the value there, and its range."""
+    y = model.space.sample(2048)
+    state = State.of(y, 0.0, np.random.default_rng(0).permutation(y.shape[1]) % model.space.regimes)
+    value = found.value(state)
+    inside = tabulate(model, ["obstacle"], state).get("obstacle", np.ones_like(value)) <= 0
+    for lane in np.flatnonzero(~(value < np.inf) & ~inside)[:1]:
+        raise ProblemError(f"The value is {float(model.sign) * value[lane]} at {describe(model, state, lane)}.")
+    finite = np.flatnonzero(np.isfinite(value) & ~inside)
+    if not finite.size:
+        raise ProblemError("The value is infinite all over the window, so there is nothing to verify.")
+    chosen = np.resize(finite, RANDOM_STARTS if model.random else STARTS)
+    spread = max(np.ptp(value[finite]), FLAT * np.abs(value[finite]).max()) or 1e-9
+    return state.take(chosen), value[chosen], spread
+
+
+def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key: jax.Array) -> Outcome:
+    """Outcomes (starts, paths), with more paths for as long as their noise hides the gap."""
+    if not trial.model.random:
+        return jax.tree.map(lambda field: field[..., None], trial.earn(starts, spread, key))
+    lanes, batches = starts.take(np.arange(len(value)).repeat(PATHS)), []
+    while True:
+        numbers = range(len(batches), max(2, 2 * len(batches)))
+        batches += on_all_cores(lambda k: trial.earn(lanes, spread, jax.random.fold_in(key, k)), numbers)
+        outcome = jax.tree.map(
+            lambda *parts: np.concatenate([p.reshape(*p.shape[:-1], -1, PATHS) for p in parts], axis=-1), *batches
+        )
+        noise, gap = _standard_error(outcome.earned).mean(), np.abs(value - outcome.earned.mean(axis=1)).mean()
+        if len(batches) >= MOST_BATCHES or not noise > max(0.7 * gap, 0.005 * spread):
+            return outcome
+
+
+def _standard_error(samples: np.ndarray) -> np.ndarray:
+    return samples.std(axis=-1) / np.sqrt(max(samples.shape[-1] - 1, 1))
+
+
+def _explain(model: Model, starts: State, outcome: Outcome, value: np.ndarray, beaten: float, lane: int) -> str:
+    sign, events = float(model.sign), outcome.event[lane]
+    where = describe(model, starts, lane) if model.space.dim <= 6 else "the state `.worst`"
+    if has_failed(events).any():
+        path = has_failed(events).argmax()
+        fault = "meets an undefined model" if events[path] == Event.UNDEFINED else "breaks a constraint"
+        found = f"its policy {fault} near {model.space.describe(outcome.state.y[:, lane, path]):.120}"
+    elif beaten:
+        found = f"another plan gets {sign * (value[lane] + beaten):.6g}"
+    else:
+        found = f"its policy gets {sign * outcome.earned[lane].mean():.6g}"
+    return f"at worst, at {where}, the value is {sign * value[lane]:.6g} and {found}"

@@ -1,0 +1,42 @@
+"""The directions along which a model's payoffs bend, which its value tends to inherit.
+
+Gradient descent needs of the order of d^3 states to find a ridge in d dimensions; four Hessians show it.
+"""
+
+import jax
+import numpy as np
+
+from hjbkit.arrays import Array
+from hjbkit.problem.model import Model
+
+
+def ridge_directions(model: Model, random: np.random.Generator) -> np.ndarray:
+    """Unit vectors (count, d), in half widths of the window. None unless the payoffs are a sum of ridges.
+
+    Differences of their Hessians are then A' D A with diagonal D, and the quotient of two has the rows of A
+    as its eigenvectors.
+    """
+    space, none = model.space, np.zeros((0, model.space.dim))
+    if space.dim < 5 or model.has("policy"):
+        return none
+    half = np.asarray(space.width) / 2
+    y = np.asarray(space.window[0]) + half * random.uniform(0, 2, (space.dim, 4))
+    hessians = np.asarray(_hessians(model, y)) * half * half.T
+    first, second = hessians[:2] - hessians[2:]
+    if not np.isfinite(hessians).all():
+        return none
+    basis, sizes, _ = np.linalg.svd(second)
+    basis = basis[:, sizes > 1e-9 * np.abs(hessians).max()]
+    ratios, vectors = np.linalg.eig(np.linalg.solve(basis.T @ second @ basis, basis.T @ first @ basis).T)
+    return none if np.iscomplexobj(ratios) else (basis @ vectors).T
+
+
+@jax.jit
+def _hessians(model: Model, y: Array) -> Array:
+    u = model.trials(y[:, :1])[0]
+
+    def payoffs(y: Array) -> Array:
+        lumps = [model.payoff(name, y[:, None], nodes=4) for name in ("exit", "stop", "final") if model.has(name)]
+        return sum(lumps, model.running(y[:, None], u))[0]
+
+    return jax.vmap(jax.hessian(payoffs))(y.T)

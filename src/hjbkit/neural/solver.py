@@ -1,0 +1,89 @@
+"""The neural solver as users see it."""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hjbkit.checks.verify import TOLERANCE
+from hjbkit.errors import AccuracyError, ProblemError
+from hjbkit.neural.checkpoint import Checkpoint
+from hjbkit.neural.critic import Critic, count_inputs
+from hjbkit.neural.networks import ValueNetwork
+from hjbkit.neural.ridges import ridge_directions
+from hjbkit.neural.skeleton import Skeleton, split_users_network
+from hjbkit.neural.trained import examined
+from hjbkit.neural.training import Training
+from hjbkit.neural.units import Units
+from hjbkit.problem.arguments import KnownKeywords, as_count, as_positive
+from hjbkit.problem.model import Model
+from hjbkit.problem.problem import Problem
+from hjbkit.process.scales import scales
+from hjbkit.progress import showing_progress
+from hjbkit.solution.report import Report
+from hjbkit.solution.solution import Solution
+
+
+@dataclass(frozen=True, eq=False)
+class Neural(KnownKeywords):
+    """A network fitted to the returns of its own policy, which leads to the true value function.
+
+    - `seconds`: the time budget for training, which otherwise ends when its progress does.
+    - `tol`: the largest gap that `verify` may find. A larger one raises `AccuracyError`.
+    - `network`: your own Equinox module, from the inputs of one state to one number.
+    - `checkpoint`: a file to keep the training in, and to resume from if it exists.
+    - `progress`: whether to show the progress on a terminal.
+    """
+
+    seed: int = 0
+    seconds: float = 1800.0
+    tol: float = TOLERANCE
+    network: Any = None
+    checkpoint: str | os.PathLike[str] | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", as_count("`seed`", self.seed, least=0))
+        for name in ("seconds", "tol"):
+            object.__setattr__(self, name, as_positive(f"`{name}`", getattr(self, name)))
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise ProblemError(f"`checkpoint` must be the path of a file, not {self.checkpoint!r:.80}.")
+
+    def run(self, problem: Problem, model: Model) -> Solution:
+        """Solve `model`, which is the problem's own or its closed loop under a policy."""
+        began = time.perf_counter()
+        with showing_progress("Training") if self.progress else contextlib.nullcontext():
+            training = self._training(model)
+            if self.checkpoint is None:
+                progress = training.run(training.start(), began + self.seconds, lambda _: None)
+            else:
+                file = Checkpoint(Path(self.checkpoint).expanduser(), training)
+                progress = training.run(file.resume(), began + self.seconds, file.keep)
+            hurried = progress.schedule.hurried
+            method = f"neural, {progress.schedule.rounds} rounds" + ", cut short by `seconds`" * hurried
+            solution, verdict = examined(problem, training.critic(progress), Report(method, 0, 0, 0), self.tol, began)
+        if verdict.ok:
+            return solution
+        if verdict.failed_share > self.tol / 2:
+            cure = "Neural needs a feasible path from every state outside the obstacle, and a model that is defined on it"
+        else:
+            cure = "Allow more `seconds`" if hurried else "Try another `seed`, or a larger `network`"
+        raise AccuracyError(
+            f"The network's verification {verdict}. {cure}. Up to four states, Grid is more accurate. This "
+            "error's `.solution` holds what was found.",
+            solution,
+        )
+
+    def _training(self, model: Model) -> Training:
+        space, timed, sizes = model.space, model.has("final"), scales(model)
+        inputs, random = count_inputs(space, timed), np.random.default_rng(self.seed)
+        if self.network is None:
+            skeleton, weights = Skeleton.of(ValueNetwork.new(space, inputs, ridge_directions(model, random), random))
+        else:
+            skeleton, weights = split_users_network(self.network, inputs)
+        blank = Critic(weights, Units.guess(model, sizes), space, model.horizon, model, skeleton, timed)
+        return Training.of(blank, sizes, self.seed)

@@ -1,0 +1,130 @@
+"""A trained network as a solution: the critic, the evidence on its error, and their form in a file."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hjbkit.arrays import Array, first_largest
+from hjbkit.checks.verify import Verdict, judge
+from hjbkit.errors import ProblemError
+from hjbkit.neural.critic import Critic, count_inputs
+from hjbkit.neural.networks import SigmoidLayer, ValueNetwork
+from hjbkit.neural.skeleton import Skeleton, split_users_network
+from hjbkit.neural.units import Units
+from hjbkit.problem.model import Model
+from hjbkit.problem.probing import tabulate
+from hjbkit.problem.problem import Problem
+from hjbkit.problem.space import Space, State
+from hjbkit.progress import log
+from hjbkit.solution.outline import Outline
+from hjbkit.solution.report import Report
+from hjbkit.solution.representation import Variables
+from hjbkit.solution.smooth import query
+from hjbkit.solution.solution import Solution
+
+ARCHITECTURES = [None, ValueNetwork, SigmoidLayer]
+"""A file holds the index of its network's class. None is a user's own."""
+MARGIN = 1.5
+"""The error per gap. A gap does not show a small loss that the value and its policy share."""
+
+
+class Sample(NamedTuple):
+    """A quantity that is known at scattered states."""
+
+    y: Array  # (d, count)
+    values: Array
+
+    def distances(self, space: Space, y: Array) -> Array:
+        """Squared, in window widths, (count, lanes)."""
+        known, asked = ((states - space.window[0]) / space.width for states in (self.y, y))
+        return jnp.sum(known**2, axis=0)[:, None] - 2 * known.T @ asked + jnp.sum(asked**2, axis=0)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Trained(Critic):
+    errors: Sample | None
+    obstacle: Sample | None  # its function, which outlines it when the model's code is missing
+
+    kind = "network"
+
+    @query
+    def value(self, state: State) -> Array:
+        value = self.smooth_value(state)
+        if self.obstacle is None:
+            return value
+        if self.optional_model is None:
+            level = jnp.asarray(self.obstacle.values)[first_largest(-self.obstacle.distances(self.space, state.y))]
+        else:
+            level = self.model.at(state).level("obstacle", state.y)
+        return jnp.where(level <= 0, -jnp.inf, value)
+
+    @query
+    def error(self, state: State) -> Array:
+        """The gaps of nearby starts, and at least half the mean one."""
+        assert self.errors is not None
+        distances = jnp.maximum(self.errors.distances(self.space, state.y), 0)
+        nearness = (distances + self.errors.values.size ** (-2 / self.space.dim)) ** -2.0
+        error = jnp.maximum(self.errors.values @ nearness / nearness.sum(axis=0), self.errors.values.mean() / 2)
+        return jnp.where(self.value(state) == -jnp.inf, 0, error)
+
+    def variables(self, sign: float) -> Variables:
+        built = type(self.skeleton.network(self.weights))
+        arrays = {f"weight{k}": weight for k, weight in enumerate(self.weights)} | self.units._asdict()
+        arrays["architecture"] = np.int32(ARCHITECTURES.index(built) if built in ARCHITECTURES else 0)
+        arrays["probe_outputs"] = self._probe_outputs()
+        for name, sample in (("error", self.errors), ("obstacle", self.obstacle)):
+            arrays |= {} if sample is None else {f"{name}_states": sample.y, name: sample.values}
+        # Classic NetCDF has no empty dimensions, so the shapes of the weights are kept beside them.
+        arrays |= {f"shape{k}": np.array([w.ndim, *w.shape], np.int32) for k, w in enumerate(self.weights)}
+        return {
+            name: (tuple(f"{name}_{k}" for k in range(np.ndim(array))), np.asarray(array))
+            for name, array in arrays.items()
+            if np.size(array)
+        }
+
+    @classmethod
+    def restore(cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any) -> "Trained":
+        shapes = [stored[f"shape{k}"][1:] for k in range(sum(name.startswith("shape") for name in stored))]
+        weights = [stored.get(f"weight{k}", np.zeros(0, np.float32)).reshape(shape) for k, shape in enumerate(shapes)]
+        space, timed, built = outline.space, outline.horizon < np.inf, ARCHITECTURES[stored["architecture"].item()]
+        if built is None and network is None:
+            raise ProblemError("This solution has a network of your own. Pass one like it: hk.load(path, network=...).")
+        skeleton, given = split_users_network(built(*weights) if built else network, count_inputs(space, timed))
+        numbers = Units(*(stored[name] if stored[name].ndim > 1 else stored[name].reshape(()) for name in Units._fields))
+        samples = (Sample(stored[f"{n}_states"], stored[n]) if n in stored else None for n in ("error", "obstacle"))
+        found = cls(weights, numbers, space, np.float64(outline.horizon), model, skeleton, timed, *samples)
+        fits = [w.shape for w in given] == [w.shape for w in weights]
+        if not (fits and np.allclose(found._probe_outputs(), stored["probe_outputs"], rtol=1e-2, atol=1e-3)):
+            raise ProblemError("`network` is not built like the one that was saved: its layers or activations differ.")
+        return jax.device_put(found)
+
+    def _probe_outputs(self) -> np.ndarray:
+        inputs = np.cos(np.arange(4.0 * count_inputs(self.space, self.timed)) ** 2).reshape(-1, 4)
+        return np.asarray(jax.jit(Skeleton.apply, static_argnums=0)(self.skeleton, self.weights, inputs))
+
+
+def examined(problem: Problem, critic: Critic, report: Report, tol: float, began: float) -> tuple[Solution, Verdict]:
+    """The solution, with the error that `verify` finds in it."""
+    log.info("verifying")
+    model, obstacle = critic.model, None
+    if model.has("obstacle"):
+        state = State.of(problem.space.sample(4096))
+        obstacle = Sample(state.y, tabulate(model, ["obstacle"], state)["obstacle"])
+    parts = {field.name: getattr(critic, field.name) for field in dataclasses.fields(critic)}
+    found = Trained(**parts, errors=None, obstacle=obstacle)
+    verdict = judge(problem.model, found, model.has("policy"), tol, seed=0)
+    found = dataclasses.replace(found, errors=Sample(verdict.starts.y, MARGIN * verdict.gaps))
+    report = dataclasses.replace(
+        report,
+        size=sum(weight.size for weight in critic.weights),
+        seconds=time.perf_counter() - began,
+        error=MARGIN * verdict.gap,
+        verified=verdict.ok,
+    )
+    return Solution(problem, jax.device_put(found), report, evaluated=model.has("policy")), verdict
