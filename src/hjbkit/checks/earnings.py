@@ -1,7 +1,8 @@
 """What a solution's policy earns, and what other controls would."""
 
+import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,10 @@ from hjbkit.problem.space import State
 from hjbkit.process import step
 from hjbkit.process.guided import Tempo, advance, pace, typical_time
 from hjbkit.process.probes import probe_returns, rival_controls
-from hjbkit.process.scales import scales
 from hjbkit.process.stride import has_failed
-from hjbkit.solution.representation import Representation
+from hjbkit.solution.smooth import Smooth
 
-BLOCK = 16
+LANES, BLOCK = 128, 16
 MOST_STEPS = 30_000
 REMAINDER = 0.01
 """The share of the value's range that may be taken on trust at the end of the paths."""
@@ -33,21 +33,30 @@ class Outcome(NamedTuple):
 class Trial:
     """The compiled experiments on one solution."""
 
-    def __init__(self, model: Model, found: Representation, starts: State) -> None:
-        self.model, self.found = model, found
+    def __init__(self, model: Model, found: Any, starts: State, haste: float = 1.0) -> None:
+        self.model = model
         rates = _pace(model, starts, found.control(starts))
-        time_scale = typical_time(np.asarray(rates), scales(model).crossing_time / 2)
+        time_scale = typical_time(np.asarray(rates), 1.0)
         abrupt = model.has("stop") or step.has_boundaries(model)
         share = (0.02 if abrupt else 0.05) if model.random else 0.01
-        self.tempo = Tempo(np.float64(time_scale), np.float64(share))
-        self._follow, self.probe = hot_loop(self._block), hot_loop(self._probe)
+        self.tempo = Tempo(np.float64(time_scale), np.float64(haste * share))
+        # A network's weights are arguments, so that its code is compiled once. A grid's tables are constants.
+        self._follow, self._probe = (
+            functools.partial(compiled, found)
+            if isinstance(found, Smooth)
+            else hot_loop(functools.partial(plain, found))
+            for plain, compiled in _EXPERIMENTS
+        )
 
-    def earn(self, starts: State, spread: float, key: Array) -> Outcome:
-        """Follow the policy until what is left is small against the value's `spread`."""
+    def earn(self, starts: State, spread: float, key: Array, hopeless: float = -np.inf) -> Outcome:
+        """Follow the policy until what is left is small against the value's `spread`, or the mean is `hopeless`."""
         zero, rate = np.zeros(len(starts.t)), float(self.model.discount_rate)
         outcome = Outcome(starts, zero, zero + 1, zero.astype(int))
         for block in itertools.count(1):
-            before, (outcome, rest) = outcome.earned, jax.device_get(self._follow(outcome, key, block))
+            before, (outcome, rest) = (
+                outcome.earned,
+                jax.device_get(self._follow(self.model, self.tempo, outcome, key, block)),
+            )
             pending = block * np.abs(outcome.earned - before).mean()
             faded = outcome.weight.mean() < REMAINDER or (not rate and pending < 0.1 * REMAINDER * spread)
             if faded and np.abs(rest).mean() <= REMAINDER * spread and not self.model.has("final"):
@@ -55,37 +64,50 @@ class Trial:
             # A value that outgrows the discount is a bubble, which no path ever pays.
             if outcome.weight.max() < 1e-9 or (block * BLOCK >= MOST_STEPS and not rate):
                 return outcome
-            if block * BLOCK >= MOST_STEPS:
+            if block * BLOCK >= MOST_STEPS or np.mean(outcome.earned + rest) < hopeless:
                 break
         return outcome._replace(earned=outcome.earned + rest)
 
-    def _block(self, outcome: Outcome, key: Array, block: Array) -> tuple[Outcome, Array]:
-        model, found = self.model, self.found
+    def probe(self, starts: State, paths: int, key: Array) -> np.ndarray:
+        """The returns of other plans, (plans, starts, paths)."""
+        return np.asarray(self._probe(self.model, self.tempo, starts, np.zeros(paths), key))
 
-        def one_step(k: Array, outcome: Outcome) -> Outcome:
-            state, earned, weight, _ = outcome
-            moved = advance(model, found, found.control, state, self.tempo, jax.random.fold_in(key, k)).stride
-            gain = jnp.where(has_failed(moved.event), 0, moved.reward)
-            after = Outcome(moved.state, earned + weight * gain, weight * moved.discount, moved.event)
-            after = after._replace(state=select(has_failed(moved.event), state, moved.state))
-            if model.has("stop"):
-                now = model.at(state)
-                stopped = Outcome(state, earned + weight * now.payoff("stop", state.y), 0.0, step.Event.STOP.value)
-                after = select((found.stops(state) > 0) & (step.event_at(now, state.y) == 0), stopped, after)
-            return select(weight > 0, after, outcome)
 
-        outcome = jax.lax.fori_loop(0, BLOCK, lambda k, carry: one_step(block * BLOCK + k, carry), outcome)
-        return outcome, jnp.nan_to_num(outcome.weight * found.value(outcome.state), neginf=0)
+def _follow(
+    found: Any, model: Model, tempo: Tempo, outcome: Outcome, key: Array, block: Array
+) -> tuple[Outcome, Array]:
+    """A block of steps, and what the value says is left after it."""
 
-    def _probe(self, starts: State, paths: Array, key: Array) -> Array:
-        """The returns (probes, starts, paths) of other plans. Only the length of `paths` matters."""
-        model, found, time_scale = self.model, self.found, self.tempo.time_scale / 2
-        controls = rival_controls(model, found, starts, time_scale, key)
-        lanes, controls = jax.tree.map(lambda field: field.repeat(len(paths), axis=-1), (starts, controls))
-        returns = jax.lax.map(lambda u: probe_returns(model, found, lanes, u, time_scale, key), controls)
-        now = model.at(lanes)
-        stopping = jnp.where(step.event_at(now, lanes.y) == 0, now.payoff("stop", lanes.y), -jnp.inf)
-        return jnp.vstack([*returns, stopping]).reshape(-1, len(starts.t), len(paths))
+    def one_step(k: Array, outcome: Outcome) -> Outcome:
+        (state, earned, weight, _), step_key = outcome, jax.random.fold_in(key, block * BLOCK + k)
+        moved = advance(model, found, found.control, state, tempo, step_key).stride
+        end, gain = select(has_failed(moved.event), (state, 0), (moved.state, moved.reward))
+        after = Outcome(end, earned + weight * gain, weight * moved.discount, moved.event)
+        if model.has("stop"):
+            stopped = Outcome(state, earned + weight * _stop_payoff(model, state), 0.0, step.Event.STOP.value)
+            after = select((found.stops(state) > 0) & (stopped.earned > -jnp.inf), stopped, after)
+        return select(weight > 0, after, outcome)
+
+    outcome = jax.lax.fori_loop(0, BLOCK, one_step, outcome)
+    return outcome, jnp.nan_to_num(outcome.weight * found.value(outcome.state), neginf=0)
+
+
+def _probe(found: Any, model: Model, tempo: Tempo, starts: State, paths: Array, key: Array) -> Array:
+    time_scale = tempo.time_scale / 2
+    controls = rival_controls(model, found, starts, time_scale, key)
+    lanes, controls = jax.tree.map(lambda field: field.repeat(len(paths), axis=-1), (starts, controls))
+    returns = jax.lax.map(lambda u: probe_returns(model, found, lanes, u, time_scale, key), controls)
+    return jnp.vstack([*returns, _stop_payoff(model, lanes)]).reshape(-1, len(starts.t), len(paths))
+
+
+def _stop_payoff(model: Model, state: State) -> Array:
+    """It cannot be had once the process is over."""
+    model = model.at(state)
+    over = (step.event_at(model, state.y) > 0) | (state.t >= model.horizon)
+    return jnp.where(over, -jnp.inf, model.payoff("stop", state.y))
+
+
+_EXPERIMENTS = [(plain, hot_loop(plain)) for plain in (_follow, _probe)]
 
 
 @jax.jit

@@ -6,19 +6,20 @@ import jax
 import numpy as np
 
 from hjbkit.arrays import float64, on_all_cores
-from hjbkit.checks.earnings import Outcome, Trial
+from hjbkit.checks.earnings import LANES, Outcome, Trial
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_count, as_positive
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import describe, tabulate
 from hjbkit.problem.space import State
+from hjbkit.process.concavity import with_fastest_search
 from hjbkit.process.step import Event
 from hjbkit.process.stride import has_failed
 from hjbkit.solution.representation import Representation
 from hjbkit.solution.solution import Solution
 
 TOLERANCE = 0.05
-STARTS, RANDOM_STARTS = 512, 128
+STARTS, RANDOM_STARTS = 4 * LANES, LANES
 PATHS, MOST_BATCHES = 4, 16
 FLAT = 1e-3
 """A value whose range is below this share of its size is measured against that share."""
@@ -65,8 +66,12 @@ def verify(solution: Solution, *, tol: float = TOLERANCE, seed: int = 0) -> Verd
             f"`verify` takes a Solution, not a {type(solution).__name__}. Wrap a function of your own with "
             "hk.Solution.from_function(problem, value)."
         )
-    model, tol, seed = solution.require_problem("verify").model, as_positive("`tol`", tol), as_count("`seed`", seed, 0)
-    return judge(model, solution.representation, solution.evaluated, tol, seed)
+    model, tol, seed = (
+        solution.require_problem("verify").model,
+        as_positive("`tol`", tol),
+        as_count("`seed`", seed, 0),
+    )
+    return judge(with_fastest_search(model), solution.representation, solution.evaluated, tol, seed)
 
 
 def judge(model: Model, found: Representation, evaluated: bool, tol: float, seed: int) -> Verdict:
@@ -80,14 +85,20 @@ def judge(model: Model, found: Representation, evaluated: bool, tol: float, seed
     unearned = np.where(failed, spread, np.nan_to_num(np.abs(shortfall) * trust, nan=spread, posinf=spread))
     beaten = np.zeros_like(value)
     if not evaluated:
-        returns = np.asarray(trial.probe(starts, np.zeros(16 if model.random else 1), key))
+        returns = trial.probe(starts, 16 if model.random else 1, key)
         known = np.isfinite(returns).all(axis=-1)
         returns = np.where(known[..., None], returns, 0)
-        beaten = np.where(known, returns.mean(axis=-1) - 4 * _standard_error(returns) - value, 0).max(axis=0).clip(0)
+        beaten = (
+            np.where(known, returns.mean(axis=-1) - 4 * _standard_error(returns) - value, 0)
+            .max(axis=0)
+            .clip(0)
+        )
 
     gaps = np.maximum(unearned, beaten)
     worst, gap = int(gaps.argmax()), float(gaps.mean() / spread)
-    explanation = _explain(model, starts, outcome, value, beaten[worst] if beaten[worst] > unearned[worst] else 0, worst)
+    explanation = _explain(
+        model, starts, outcome, value, beaten[worst] if beaten[worst] > unearned[worst] else 0, worst
+    )
     return Verdict(
         ok=gap <= tol,
         gap=gap,
@@ -110,7 +121,9 @@ def _starts(model: Model, found: Representation) -> tuple[State, np.ndarray, flo
     value = found.value(state)
     inside = tabulate(model, ["obstacle"], state).get("obstacle", np.ones_like(value)) <= 0
     for lane in np.flatnonzero(~(value < np.inf) & ~inside)[:1]:
-        raise ProblemError(f"The value is {float(model.sign) * value[lane]} at {describe(model, state, lane)}.")
+        raise ProblemError(
+            f"The value is {float(model.sign) * value[lane]} at {describe(model, state, lane)}."
+        )
     finite = np.flatnonzero(np.isfinite(value) & ~inside)
     if not finite.size:
         raise ProblemError("The value is infinite all over the window, so there is nothing to verify.")
@@ -122,15 +135,22 @@ def _starts(model: Model, found: Representation) -> tuple[State, np.ndarray, flo
 def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key: jax.Array) -> Outcome:
     """Outcomes (starts, paths), with more paths for as long as their noise hides the gap."""
     if not trial.model.random:
-        return jax.tree.map(lambda field: field[..., None], trial.earn(starts, spread, key))
+        parts = on_all_cores(
+            lambda k: trial.earn(starts.take(slice(k, k + LANES)), spread, key), range(0, STARTS, LANES)
+        )
+        return jax.tree.map(lambda *fields: np.concatenate(fields, axis=-1)[..., None], *parts)
     lanes, batches = starts.take(np.arange(len(value)).repeat(PATHS)), []
     while True:
         numbers = range(len(batches), max(2, 2 * len(batches)))
         batches += on_all_cores(lambda k: trial.earn(lanes, spread, jax.random.fold_in(key, k)), numbers)
         outcome = jax.tree.map(
-            lambda *parts: np.concatenate([p.reshape(*p.shape[:-1], -1, PATHS) for p in parts], axis=-1), *batches
+            lambda *parts: np.concatenate([p.reshape(*p.shape[:-1], -1, PATHS) for p in parts], axis=-1),
+            *batches,
         )
-        noise, gap = _standard_error(outcome.earned).mean(), np.abs(value - outcome.earned.mean(axis=1)).mean()
+        noise, gap = (
+            _standard_error(outcome.earned).mean(),
+            np.abs(value - outcome.earned.mean(axis=1)).mean(),
+        )
         if len(batches) >= MOST_BATCHES or not noise > max(0.7 * gap, 0.005 * spread):
             return outcome
 
@@ -139,7 +159,9 @@ def _standard_error(samples: np.ndarray) -> np.ndarray:
     return samples.std(axis=-1) / np.sqrt(max(samples.shape[-1] - 1, 1))
 
 
-def _explain(model: Model, starts: State, outcome: Outcome, value: np.ndarray, beaten: float, lane: int) -> str:
+def _explain(
+    model: Model, starts: State, outcome: Outcome, value: np.ndarray, beaten: float, lane: int
+) -> str:
     sign, events = float(model.sign), outcome.event[lane]
     where = describe(model, starts, lane) if model.space.dim <= 6 else "the state `.worst`"
     if has_failed(events).any():

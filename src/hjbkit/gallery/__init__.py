@@ -28,7 +28,10 @@ _CASES = {
     "lqg": ("any_dimension", "Linear motion, quadratic cost, correlated noise (options: dim, horizon)"),
     "log-cosh": ("any_dimension", "A manufactured cost that is not quadratic (option: dim)"),
     "cube-exit": ("any_dimension", "Leave a cube soonest; the reciprocal is a false solution (option: dim)"),
-    "han-jentzen-e": ("any_dimension", "Steer a diffusion to the origin in 100 dimensions (options: dim, strength)"),
+    "han-jentzen-e": (
+        "any_dimension",
+        "Steer a diffusion to the origin in 100 dimensions (options: dim, strength)",
+    ),
 }
 
 

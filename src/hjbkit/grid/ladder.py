@@ -1,6 +1,5 @@
 """The levels solved so far, each with the padding that its open faces turn out to need."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,8 +12,7 @@ from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import Edge, Level, distance, window_spread
 from hjbkit.grid.padding import Padding
 from hjbkit.grid.schemes import Scheme
-
-log = logging.getLogger("hjbkit")
+from hjbkit.progress import log
 
 LARGE_GAP = 0.05
 MOST_NODES = 2**26

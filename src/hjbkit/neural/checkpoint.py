@@ -50,7 +50,9 @@ class Checkpoint:
             named = {f"part{k}": leaf for k, leaf in enumerate(jax.tree.leaves(progress))}
             flat = {name: np.asarray(part, float).ravel() for name, part in named.items() if np.size(part)}
             flat["fingerprint"] = self.fingerprint
-            files.write_file(self.path, KIND, {}, {name: ((f"{name}_entry",), part) for name, part in flat.items()})
+            files.write_file(
+                self.path, KIND, {}, {name: ((f"{name}_entry",), part) for name, part in flat.items()}
+            )
             self.due = began + PAUSE * (time.perf_counter() - began) * bool(progress.schedule.rounds)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from hjbkit.arrays import Array, total
 from hjbkit.errors import ProblemError
+from hjbkit.neural.endgame import has_endgame, with_endgame
 from hjbkit.neural.skeleton import Skeleton
 from hjbkit.neural.units import Units
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import Space, State, static
 from hjbkit.process.guided import paces
-from hjbkit.solution.residual import Jet, greedy, going_on
+from hjbkit.solution.residual import Jet, going_on, greedy
 from hjbkit.solution.smooth import Smooth, query
 
 PATIENCE = 0.05
@@ -38,8 +39,10 @@ class Critic(Smooth):
     @property
     def model(self) -> Model:
         if self.optional_model is None:
-            raise ProblemError("A network's policy needs the model's code: hk.load(path, problem). The policy that "
-"was given to `evaluate` is not saved with it.")
+            raise ProblemError(
+                "A network's policy needs the model's code: hk.load(path, problem). The policy that "
+                "was given to `evaluate` is not saved with it."
+            )
         return self.optional_model
 
     @property
@@ -60,6 +63,12 @@ class Critic(Smooth):
 
     @query
     def control(self, state: State) -> Array:
+        u, units = self.greedy(state), self.units
+        if not has_endgame(self.model):
+            return u
+        return with_endgame(self.model, state, u, self.smooth_value(state), units.scale, units.time_scale)
+
+    def greedy(self, state: State) -> Array:
         model, limit = self.model.at(state), self.units.pace_limit
         jet = Jet.for_choosing(model, self, state)
         stiffness = self.local_scale(jet.value) * limit

@@ -1,6 +1,5 @@
 """Fitting the network to a round of lessons."""
 
-import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,16 +11,21 @@ from hjbkit.neural.critic import Critic
 from hjbkit.neural.soap import soap
 from hjbkit.neural.targets import Lessons
 
-BATCHES = int(os.environ.get("BATCHES", 16))
-OPTIMISER = soap(refresh_every=int(os.environ.get("REFRESH", 32)))
-GRADIENT_WEIGHT = float(os.environ.get("GW", 0.3))
-OUTLIER = float(os.environ.get("OUTLIER", 0.3))
-"""The error, in local scales, past which the loss grows only linearly."""
+BATCHES = 16
+OPTIMISER = soap(refresh_every=2 * BATCHES)
+GRADIENT_WEIGHT = 0.3
+NOISY_OUTLIER, EXACT_OUTLIER = 0.5, 0.01
+"""The error, in local scales, past which the loss grows only linearly.
+
+Noisy targets must be averaged. Exact ones need not be, and a near-linear loss keeps the network from ringing
+beside a jump, where probes would take each ripple for a gain.
+"""
 
 
 def loss(critic: Critic, lessons: Lessons) -> Array:
     def robust(square: Array) -> Array:
-        return 2 * OUTLIER**2 * (jnp.sqrt(1 + square / OUTLIER**2) - 1)
+        outlier = NOISY_OUTLIER if critic.model.random else EXACT_OUTLIER
+        return 2 * outlier**2 * (jnp.sqrt(1 + square / outlier**2) - 1)
 
     def misfit(found: Array, wanted: Array) -> Array:
         known = lessons.usable & jnp.isfinite(wanted)
@@ -56,13 +60,18 @@ def fit(
     def moved(weights: list[Array], step: Array, ways: Any) -> list[Array]:
         return [weight + step.astype(weight.dtype) * way for weight, way in zip(weights, ways, strict=True)]
 
-    def descend(carry: tuple[list[Array], Learner], batch: Array) -> tuple[tuple[list[Array], Learner], Array]:
+    def descend(
+        carry: tuple[list[Array], Learner], batch: Array
+    ) -> tuple[tuple[list[Array], Learner], Array]:
         mean, (weights, moments) = carry
         taken = jax.tree.map(lambda field: field[batch].T, by_state)
         value, gradients = jax.value_and_grad(lambda w: loss(replace(critic, weights=w), taken))(weights)
         directions, moments = OPTIMISER.update(gradients, moments)
         weights = moved(weights, -rate, directions)
-        return (moved(mean, 1 / (BATCHES * span), map(jnp.subtract, weights, mean)), Learner(weights, moments)), value
+        return (
+            moved(mean, 1 / (BATCHES * span), map(jnp.subtract, weights, mean)),
+            Learner(weights, moments),
+        ), value
 
     by_state = jax.tree.map(jnp.transpose, lessons)
     batches = jax.random.permutation(key, len(lessons.value)).reshape(BATCHES, -1)

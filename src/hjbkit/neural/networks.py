@@ -1,6 +1,5 @@
 """The built-in networks. Each maps the inputs of one state to one number."""
 
-import os
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,13 +8,16 @@ import numpy as np
 from hjbkit.arrays import Array
 from hjbkit.problem.space import Space
 
+FEW_FACES = 8
+
 
 class ValueNetwork(eqx.Module):
     """Three SiLU layers, with short cuts for the shapes that values take.
 
     Near an equilibrium a value is quadratic. Across the states it is often a sum of ridges, so the first
     layer is wide and feeds the output too. With exits it is the best of several ways out, which a soft
-    maximum over the faces can follow in any dimension. Each matrix holds its bias as its last column.
+    maximum over the faces can follow in any dimension, and near an exit it may change like the root of the
+    distance. Each matrix holds its bias as its last column.
     """
 
     first: Array
@@ -28,20 +30,24 @@ class ValueNetwork(eqx.Module):
     sharpness: Array
 
     @classmethod
-    def new(cls, space: Space, inputs: int, ridges: np.ndarray, random: np.random.Generator) -> "ValueNetwork":
-        wide, deep = int(np.clip(32 * np.ceil(inputs / float(os.environ.get("WD",13))), 64, 512)), 64
+    def new(
+        cls, space: Space, inputs: int, ridges: np.ndarray, random: np.random.Generator
+    ) -> "ValueNetwork":
+        wide, deep = int(np.clip(32 * np.ceil(inputs / 13), 64, 512)), 64
         sides, axes, _ = space.faces("exit").nonzero()
         faces = np.zeros((len(axes), inputs + 1))
         faces[np.arange(len(axes)), axes], faces[:, -1] = 2 * sides - 1, -1
-        features = 2 * inputs + bool(len(faces))
+        features = 2 * inputs + bool(len(faces)) + len(faces) * (len(faces) <= FEW_FACES)
 
         def layer(outputs: int, inputs: int, gain: float) -> np.ndarray:
-            return np.hstack([random.normal(0, gain / np.sqrt(inputs), (outputs, inputs)), np.zeros((outputs, 1))])
+            return np.hstack(
+                [random.normal(0, gain / np.sqrt(inputs), (outputs, inputs)), np.zeros((outputs, 1))]
+            )
 
-        first = layer(wide, features, float(os.environ.get("GAIN",2)))
-        first[:, inputs:-1] *= float(os.environ.get("SQ",.3))
+        first = layer(wide, features, 2.0)
+        first[:, inputs : 2 * inputs] *= 0.3
         along = np.vstack([ridges, -ridges])[:wide]
-        first[: len(along)] = np.pad(float(os.environ.get("RG",4)) * along, [(0, 0), (0, features + 1 - space.dim)])
+        first[: len(along)] = np.pad(4 * along, [(0, 0), (0, features + 1 - space.dim)])
         first[:, -1] = random.uniform(-1, 1, wide)
         weights = (
             first,
@@ -63,12 +69,16 @@ class ValueNetwork(eqx.Module):
             softness = 0.03 * jnp.exp(3 * self.sharpness)
             nearest = softness * jax.nn.logsumexp((nearness * jnp.exp(gains) + 0.3 * offsets) / softness)
             features.append(3 * nearest + 1)
+            if len(self.faces) <= FEW_FACES:
+                features.append(2 * jnp.sqrt(jnp.maximum(1e-3 - nearness, 1e-9)) - 2)
         seen = jnp.concatenate(features)
         ridges = jax.nn.silu(_affine(self.first, seen))
         deep = jax.nn.silu(_affine(self.third, jax.nn.silu(_affine(self.second, ridges))))
         ends = np.cumsum([len(seen), len(ridges)])
         on_seen, on_ridges, on_deep = jnp.split(self.head[0], ends)
-        short_cuts = on_seen @ seen + on_ridges @ ridges + inputs @ self.quadratic @ inputs / len(inputs) ** 0.5
+        short_cuts = (
+            on_seen @ seen + on_ridges @ ridges + inputs @ self.quadratic @ inputs / len(inputs) ** 0.5
+        )
         return short_cuts + _affine(on_deep, deep)
 
 

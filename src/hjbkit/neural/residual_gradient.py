@@ -58,7 +58,9 @@ class ResidualGradient(KnownKeywords):
         if not 0 <= as_finite("`boundary_share`", self.boundary_share) < 1:
             raise ProblemError(f"`boundary_share` must be at least 0 and below 1, not {self.boundary_share}.")
         if not (callable(self.optimizer) or isinstance(self.optimizer, optax.GradientTransformation)):
-            raise ProblemError(f"`optimizer` must be an Optax one, such as optax.adam, not {self.optimizer!r:.80}.")
+            raise ProblemError(
+                f"`optimizer` must be an Optax one, such as optax.adam, not {self.optimizer!r:.80}."
+            )
 
     def run(self, problem: Problem, model: Model) -> Solution:
         """Solve `model`, which is the problem's own or its closed loop under a policy."""
@@ -68,14 +70,18 @@ class ResidualGradient(KnownKeywords):
         with showing_progress("Training"):
             for done in range(0, self.steps, per_call):
                 samples = training_states(model, self.boundary_share, per_call * self.batch, random)
-                weights, moments, loss = _descend(optimizer, per_call, critic, moments, samples, self.steps - done)
+                weights, moments, loss = _descend(
+                    optimizer, per_call, critic, moments, samples, self.steps - done
+                )
                 critic = replace(critic, weights=weights)
                 if not all(np.isfinite(part).all() for part in (loss, *weights)) or loss > 1e100:
                     raise ConvergenceError(
                         f"Training diverged within {min(done + per_call, self.steps):,} steps. Lower `learning_rate`."
                     )
                 log.info("step %d of %d, loss %.1e", done, self.steps, loss)
-            return examined(problem, critic, Report(f"residual gradient, {self.steps:,} steps", 0, 0, 0), TOLERANCE, began)[0]
+            return examined(
+                problem, critic, Report(f"residual gradient, {self.steps:,} steps", 0, 0, 0), TOLERANCE, began
+            )[0]
 
     def blank(self, model: Model, random: np.random.Generator) -> Critic:
         """The first network, on the raw states. The paper gives none; here each sigmoid turns inside the window."""
@@ -87,7 +93,9 @@ class ResidualGradient(KnownKeywords):
         )
         slopes = random.normal(0, self.steepness, (self.hidden, len(low))) / (high - low)
         biases = -np.sum(slopes * random.uniform(low, high, slopes.shape), axis=1)
-        network = SigmoidLayer(np.column_stack([slopes, biases]), random.normal(0, 1 / self.hidden, self.hidden))
+        network = SigmoidLayer(
+            np.column_stack([slopes, biases]), random.normal(0, 1 / self.hidden, self.hidden)
+        )
         units = guess._replace(
             centre=0 * guess.centre,
             half_width=0 * guess.centre + 1,
@@ -102,7 +110,9 @@ def training_states(model: Model, boundary_share: float, count: int, random: np.
     """Uniform in the window, or on a face that the process meets. The horizon counts as a face."""
     space, horizon = jax.device_get((model.space, model.horizon))
     unit = random.random((space.dim + 1, count))
-    closed = np.hstack([~(space.faces("open") | space.faces("periodic"))[..., 0], [[False], [horizon < np.inf]]])
+    closed = np.hstack(
+        [~(space.faces("open") | space.faces("periodic"))[..., 0], [[False], [horizon < np.inf]]]
+    )
     sides, axes = closed.nonzero()
     if len(axes):
         lanes = np.flatnonzero(random.random(count) < boundary_share)
@@ -116,7 +126,7 @@ def squared_residual(critic: Critic, state: State) -> Array:
     """The paper's error, by the rules of its section 3, and their like for what it does not cover."""
     model, y, space = critic.model.at(state), state.y, critic.space
     fixed = jax.lax.stop_gradient(critic)  # the best control's own change adds nothing
-    jet, u = Jet.of(model, critic, state), fixed.control(state)
+    jet, u = Jet.of(model, critic, state), fixed.greedy(state)
     error = going_on(model, y, u, jet, critic.rate(state) if critic.timed else 0)
     going_is_worth, exit_payoff = error + model.discount_rate * jet.value, model.payoff("exit", y, nodes=32)
     if model.has("stop"):
@@ -143,7 +153,12 @@ def _made(optimizer: Any, rate: float) -> optax.GradientTransformation:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _descend(
-    optimizer: optax.GradientTransformation, batches: int, critic: Critic, moments: Any, samples: State, steps: int
+    optimizer: optax.GradientTransformation,
+    batches: int,
+    critic: Critic,
+    moments: Any,
+    samples: State,
+    steps: int,
 ) -> tuple[list[Array], Any, Array]:
     """One step on each batch of the samples, but no more than `steps`. Also gives the mean loss."""
     samples = jax.tree.map(lambda field: field.reshape(*field.shape[:-1], batches, -1), samples)

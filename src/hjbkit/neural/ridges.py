@@ -36,7 +36,9 @@ def _hessians(model: Model, y: Array) -> Array:
     u = model.trials(y[:, :1])[0]
 
     def payoffs(y: Array) -> Array:
-        lumps = [model.payoff(name, y[:, None], nodes=4) for name in ("exit", "stop", "final") if model.has(name)]
+        lumps = [
+            model.payoff(name, y[:, None], nodes=4) for name in ("exit", "stop", "final") if model.has(name)
+        ]
         return sum(lumps, model.running(y[:, None], u))[0]
 
     return jax.vmap(jax.hessian(payoffs))(y.T)

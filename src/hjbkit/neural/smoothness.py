@@ -21,7 +21,9 @@ def has_pathwise_gradients(model: Model) -> bool:
     if model.has("regimes") and model.functions["regimes"].varies:
         return False
     state = scattered(model, space.sample(SEGMENTS))
-    return not _jumps(model, state, 0.02 * space.width * np.random.default_rng(0).uniform(-1, 1, state.y.shape))
+    return not _jumps(
+        model, state, 0.02 * space.width * np.random.default_rng(0).uniform(-1, 1, state.y.shape)
+    )
 
 
 @jax.jit

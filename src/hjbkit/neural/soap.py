@@ -30,7 +30,9 @@ def soap(refresh_every: int) -> optax.GradientTransformation:
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         count, moments = state[0] + 1, state[1]
-        directions, moments = zip(*(_step(g, m, count) for g, m in zip(gradients, moments, strict=True)), strict=True)
+        directions, moments = zip(
+            *(_step(g, m, count) for g, m in zip(gradients, moments, strict=True)), strict=True
+        )
         due = (count % refresh_every == 0) | (count == 4)
         bases = jax.lax.cond(
             due,

@@ -22,6 +22,7 @@ from hjbkit.neural.units import Units
 from hjbkit.problem.arguments import KnownKeywords, as_count, as_positive
 from hjbkit.problem.model import Model
 from hjbkit.problem.problem import Problem
+from hjbkit.process.concavity import with_fastest_search
 from hjbkit.process.scales import scales
 from hjbkit.progress import showing_progress
 from hjbkit.solution.report import Report
@@ -57,7 +58,7 @@ class Neural(KnownKeywords):
         """Solve `model`, which is the problem's own or its closed loop under a policy."""
         began = time.perf_counter()
         with showing_progress("Training") if self.progress else contextlib.nullcontext():
-            training = self._training(model)
+            training = self._training(with_fastest_search(model))
             if self.checkpoint is None:
                 progress = training.run(training.start(), began + self.seconds, lambda _: None)
             else:
@@ -65,7 +66,9 @@ class Neural(KnownKeywords):
                 progress = training.run(file.resume(), began + self.seconds, file.keep)
             hurried = progress.schedule.hurried
             method = f"neural, {progress.schedule.rounds} rounds" + ", cut short by `seconds`" * hurried
-            solution, verdict = examined(problem, training.critic(progress), Report(method, 0, 0, 0), self.tol, began)
+            solution, verdict = examined(
+                problem, training.critic(progress), Report(method, 0, 0, 0), self.tol, began
+            )
         if verdict.ok:
             return solution
         if verdict.failed_share > self.tol / 2:
@@ -82,7 +85,9 @@ class Neural(KnownKeywords):
         space, timed, sizes = model.space, model.has("final"), scales(model)
         inputs, random = count_inputs(space, timed), np.random.default_rng(self.seed)
         if self.network is None:
-            skeleton, weights = Skeleton.of(ValueNetwork.new(space, inputs, ridge_directions(model, random), random))
+            skeleton, weights = Skeleton.of(
+                ValueNetwork.new(space, inputs, ridge_directions(model, random), random)
+            )
         else:
             skeleton, weights = split_users_network(self.network, inputs)
         blank = Critic(weights, Units.guess(model, sizes), space, model.horizon, model, skeleton, timed)

@@ -8,6 +8,7 @@ from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 
 ON_FACES = 0.15
+GOING_ON = 0.25
 LEASH = 20
 """How many window widths away a path is still followed."""
 
@@ -18,7 +19,9 @@ def fresh_starts(model: Model, lanes: int, key: Array) -> State:
     inside_key, rest_key = jax.random.split(key)
     inside = jax.random.uniform(inside_key, (space.dim, lanes), jnp.float32, -1, 1).astype(float)
     kind, axis, reach, time, regime = jax.random.uniform(rest_key, (5, lanes))
-    on_face = jnp.where(jnp.arange(space.dim)[:, None] == (axis * space.dim).astype(int), jnp.sign(inside), inside)
+    on_face = jnp.where(
+        jnp.arange(space.dim)[:, None] == (axis * space.dim).astype(int), jnp.sign(inside), inside
+    )
     # In many dimensions, uniform points all lie near the faces.
     inner = kind > 1 - min(0.4, 0.05 * (space.dim - 1))
     spot = jnp.where(kind < ON_FACES, on_face, jnp.where(inner, reach * on_face, inside))
@@ -28,11 +31,11 @@ def fresh_starts(model: Model, lanes: int, key: Array) -> State:
 
 
 def next_starts(model: Model, ends: State, elapsed: Array, key: Array) -> State:
-    """Paths that have left the window go on for as long as they count, so that the network is right there too."""
+    """Some paths go on, above all those that have left the window, so that the network is right where they go."""
     space, lanes = model.space, len(ends.t)
     fresh_key, luck_key = jax.random.split(key)
     place = jnp.arange(lanes) / lanes
     near = (jnp.abs(ends.y - space.window[0]) < LEASH * space.width).all(axis=0)
     counts = jax.random.uniform(luck_key, (lanes,)) < jnp.exp(-model.discount_rate * elapsed / 2) * 0.97
-    wanted = (place < 0.1) | ((place < 0.5) & ~space.holds(ends.y))
-    return select(near & counts & wanted, ends, fresh_starts(model, lanes, fresh_key))
+    goes_on = near & counts & ((place < GOING_ON) | ((place < 0.5) & ~space.holds(ends.y)))
+    return select(goes_on, ends, fresh_starts(model, lanes, fresh_key))

@@ -1,7 +1,6 @@
 """What the network should have said: the λ-returns of short paths under its own policy, and their gradients."""
 
 import functools
-import os
 from typing import NamedTuple
 
 import jax
@@ -16,9 +15,9 @@ from hjbkit.process.guided import Leg, Tempo, advance
 from hjbkit.process.probes import probe_returns, rival_controls
 from hjbkit.process.stride import has_failed, stride
 
-STEPS = int(os.environ.get("STEPS", 16))
-LAMBDA = float(os.environ.get("LAMBDA", 0.9))
-PROBE_EVERY = int(os.environ.get("PROBE", 4))
+STEPS = 16
+LAMBDA = 0.9
+PROBE_EVERY = 8
 RUIN = 3.0
 """Breaking a constraint is valued at this many scales below the mean value."""
 
@@ -44,16 +43,18 @@ class _Row(NamedTuple):
 
 @functools.partial(hot_loop, static_argnums=1)
 def gather(
-    critic: Critic, with_gradients: bool, ends: State, tempo: Tempo, idle_payoff: Array, key: Array
+    critic: Critic, with_gradients: bool, starts: State, tempo: Tempo, idle_payoff: Array, key: Array
 ) -> tuple[Lessons, State]:
-    """One round of lessons, and where its paths end. A running payoff below `idle_payoff` counts as none."""
-    model, lanes = critic.model, len(ends.t)
+    """One round of lessons, and where the next starts. A running payoff below `idle_payoff` counts as none."""
+    model, lanes = critic.model, len(starts.t)
     start_key, probe_key, path_key = jax.random.split(key, 3)
 
     def forward(state: State, key: Array) -> tuple[State, _Row]:
         step_key, fresh_key = jax.random.split(key)
-        leg = advance(model, critic, critic.control, state, tempo, step_key)
-        row = _Row(state, critic.value(state), critic.gradient(state) if with_gradients else None, leg, step_key)
+        leg = advance(model, critic, critic.greedy, state, tempo, step_key)
+        row = _Row(
+            state, critic.value(state), critic.gradient(state) if with_gradients else None, leg, step_key
+        )
         return select(leg.stride.event == 0, leg.stride.state, fresh_starts(model, lanes, fresh_key)), row
 
     def backward(ahead: tuple[Array, Array], inputs: tuple[_Row, Array]) -> tuple[tuple, tuple]:
@@ -63,21 +64,26 @@ def gather(
             unknown = None if gradient is None else jnp.nan
             value, gradient = select(probed > value, (probed, unknown), (value, gradient))
         believed = _within(possible, row.value, row.gradient)
-        mixed = jax.tree.map(lambda old, new: jnp.where(jnp.isnan(new), old, old + LAMBDA * (new - old)), believed, (value, gradient))
+        mixed = jax.tree.map(
+            lambda old, new: jnp.where(jnp.isnan(new), old, old + LAMBDA * (new - old)),
+            believed,
+            (value, gradient),
+        )
         return mixed, (value, gradient)
 
-    starts = next_starts(model, ends, STEPS * tempo.share * tempo.time_scale, start_key)
     ends, rows = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
-    choosing = len(model.choices) and not model.has("policy")
-    probed = _probe(critic, rows.state, tempo, probe_key) if choosing and not model.random else None
+    probed = _probe(critic, rows.state, tempo, probe_key) if model.is_steered and not model.random else None
     lowest, highest = _possible_values(model, rows)
     slack = 0.1 * critic.units.scale  # or errors about a value at the bound would be cut on one side only
     possible = lowest - slack, highest + slack
     last = _within(possible, critic.value(ends), critic.gradient(ends) if with_gradients else None)
     value, gradient = jax.lax.scan(backward, last, (rows, probed), reverse=True)[1]
     in_obstacle = jax.vmap(lambda state: model.at(state).level("obstacle", state.y) <= 0)(rows.state)
-    lessons = Lessons(rows.state, rows.value, value, gradient, jnp.isfinite(value) & ~in_obstacle, rows.leg.pace)
-    return jax.tree.map(_side_by_side, lessons), ends
+    lessons = Lessons(
+        rows.state, rows.value, value, gradient, jnp.isfinite(value) & ~in_obstacle, rows.leg.pace
+    )
+    elapsed = STEPS * tempo.share * tempo.time_scale
+    return jax.tree.map(_side_by_side, lessons), next_starts(model, ends, elapsed, start_key)
 
 
 def _possible_values(model: Model, rows: _Row) -> tuple[Array, Array]:
@@ -141,7 +147,9 @@ def _probe(critic: Critic, states: State, tempo: Tempo, key: Array) -> Array:
     chosen = jax.tree.map(lambda field: _side_by_side(field[::PROBE_EVERY]), states)
     controls = rival_controls(model, critic, chosen, tempo.time_scale, key)
     returns = jax.lax.map(lambda u: probe_returns(model, critic, chosen, u, tempo.time_scale, key), controls)
-    return jnp.full((STEPS, lanes), -jnp.inf).at[::PROBE_EVERY].set(returns.max(axis=(0, 1)).reshape(-1, lanes))
+    return (
+        jnp.full((STEPS, lanes), -jnp.inf).at[::PROBE_EVERY].set(returns.max(axis=(0, 1)).reshape(-1, lanes))
+    )
 
 
 def _side_by_side(by_step: Array) -> Array:

@@ -20,6 +20,7 @@ from hjbkit.problem.model import Model
 from hjbkit.problem.probing import tabulate
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.space import Space, State
+from hjbkit.process.concavity import with_fastest_search
 from hjbkit.progress import log
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.report import Report
@@ -59,7 +60,9 @@ class Trained(Critic):
         if self.obstacle is None:
             return value
         if self.optional_model is None:
-            level = jnp.asarray(self.obstacle.values)[first_largest(-self.obstacle.distances(self.space, state.y))]
+            level = jnp.asarray(self.obstacle.values)[
+                first_largest(-self.obstacle.distances(self.space, state.y))
+            ]
         else:
             level = self.model.at(state).level("obstacle", state.y)
         return jnp.where(level <= 0, -jnp.inf, value)
@@ -70,7 +73,9 @@ class Trained(Critic):
         assert self.errors is not None
         distances = jnp.maximum(self.errors.distances(self.space, state.y), 0)
         nearness = (distances + self.errors.values.size ** (-2 / self.space.dim)) ** -2.0
-        error = jnp.maximum(self.errors.values @ nearness / nearness.sum(axis=0), self.errors.values.mean() / 2)
+        error = jnp.maximum(
+            self.errors.values @ nearness / nearness.sum(axis=0), self.errors.values.mean() / 2
+        )
         return jnp.where(self.value(state) == -jnp.inf, 0, error)
 
     def variables(self, sign: float) -> Variables:
@@ -89,19 +94,46 @@ class Trained(Critic):
         }
 
     @classmethod
-    def restore(cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any) -> "Trained":
+    def restore(
+        cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any
+    ) -> "Trained":
         shapes = [stored[f"shape{k}"][1:] for k in range(sum(name.startswith("shape") for name in stored))]
-        weights = [stored.get(f"weight{k}", np.zeros(0, np.float32)).reshape(shape) for k, shape in enumerate(shapes)]
-        space, timed, built = outline.space, outline.horizon < np.inf, ARCHITECTURES[stored["architecture"].item()]
+        weights = [
+            stored.get(f"weight{k}", np.zeros(0, np.float32)).reshape(shape) for k, shape in enumerate(shapes)
+        ]
+        space, timed, built = (
+            outline.space,
+            outline.horizon < np.inf,
+            ARCHITECTURES[stored["architecture"].item()],
+        )
         if built is None and network is None:
-            raise ProblemError("This solution has a network of your own. Pass one like it: hk.load(path, network=...).")
-        skeleton, given = split_users_network(built(*weights) if built else network, count_inputs(space, timed))
-        numbers = Units(*(stored[name] if stored[name].ndim > 1 else stored[name].reshape(()) for name in Units._fields))
-        samples = (Sample(stored[f"{n}_states"], stored[n]) if n in stored else None for n in ("error", "obstacle"))
-        found = cls(weights, numbers, space, np.float64(outline.horizon), model, skeleton, timed, *samples)
+            raise ProblemError(
+                "This solution has a network of your own. Pass one like it: hk.load(path, network=...)."
+            )
+        skeleton, given = split_users_network(
+            built(*weights) if built else network, count_inputs(space, timed)
+        )
+        numbers = Units(
+            *(stored[name] if stored[name].ndim > 1 else stored[name].reshape(()) for name in Units._fields)
+        )
+        samples = (
+            Sample(stored[f"{n}_states"], stored[n]) if n in stored else None for n in ("error", "obstacle")
+        )
+        found = cls(
+            weights,
+            numbers,
+            space,
+            np.float64(outline.horizon),
+            model and with_fastest_search(model),
+            skeleton,
+            timed,
+            *samples,
+        )
         fits = [w.shape for w in given] == [w.shape for w in weights]
         if not (fits and np.allclose(found._probe_outputs(), stored["probe_outputs"], rtol=1e-2, atol=1e-3)):
-            raise ProblemError("`network` is not built like the one that was saved: its layers or activations differ.")
+            raise ProblemError(
+                "`network` is not built like the one that was saved: its layers or activations differ."
+            )
         return jax.device_put(found)
 
     def _probe_outputs(self) -> np.ndarray:
@@ -109,7 +141,9 @@ class Trained(Critic):
         return np.asarray(jax.jit(Skeleton.apply, static_argnums=0)(self.skeleton, self.weights, inputs))
 
 
-def examined(problem: Problem, critic: Critic, report: Report, tol: float, began: float) -> tuple[Solution, Verdict]:
+def examined(
+    problem: Problem, critic: Critic, report: Report, tol: float, began: float
+) -> tuple[Solution, Verdict]:
     """The solution, with the error that `verify` finds in it."""
     log.info("verifying")
     model, obstacle = critic.model, None
@@ -118,7 +152,7 @@ def examined(problem: Problem, critic: Critic, report: Report, tol: float, began
         obstacle = Sample(state.y, tabulate(model, ["obstacle"], state)["obstacle"])
     parts = {field.name: getattr(critic, field.name) for field in dataclasses.fields(critic)}
     found = Trained(**parts, errors=None, obstacle=obstacle)
-    verdict = judge(problem.model, found, model.has("policy"), tol, seed=0)
+    verdict = judge(problem.model if model.has("policy") else model, found, model.has("policy"), tol, seed=0)
     found = dataclasses.replace(found, errors=Sample(verdict.starts.y, MARGIN * verdict.gaps))
     report = dataclasses.replace(
         report,

@@ -1,6 +1,5 @@
 """The training loop of `Neural`: gather lessons, fit them, and now and then take stock."""
 
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,9 +10,10 @@ import numpy as np
 
 from hjbkit.arrays import Array
 from hjbkit.errors import ConvergenceError, ProblemError
+from hjbkit.neural.champion import Champion
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.fitting import Learner, fit
-from hjbkit.neural.schedule import BLOCK, STAGES, Schedule
+from hjbkit.neural.schedule import ABRUPT, BLOCK, GENTLE, STAGES, Plan, Schedule
 from hjbkit.neural.smoothness import has_pathwise_gradients
 from hjbkit.neural.targets import Lessons, gather
 from hjbkit.neural.units import Units
@@ -23,8 +23,7 @@ from hjbkit.process.scales import Scales
 from hjbkit.progress import log
 
 LANES = 256
-RATE = float(os.environ.get("LR", 7e-3))
-E = lambda k, d: float(os.environ.get(k, d))
+FIRST_RATE, LAST_RATE = 7e-3, 7e-5
 
 
 class Progress(NamedTuple):
@@ -35,6 +34,7 @@ class Progress(NamedTuple):
     learner: Learner
     ends: State
     schedule: Schedule
+    champion: Champion
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,22 @@ class Training:
         watched = blank.space.in_all_regimes(blank.space.sample(LANES // blank.space.regimes + 1))
         return cls(blank, seed, has_pathwise_gradients(blank.model), 1e-4 * sizes.payoff_size, watched)
 
+    @property
+    def plan(self) -> Plan:
+        model = self.blank.model
+        switches = model.has("stop") or (model.is_steered and not model.continuous)
+        return GENTLE if self.with_gradients and not switches else ABRUPT
+
     def start(self) -> Progress:
         weights, schedule = self.blank.weights, Schedule.start(len(self.watched.t))
-        return Progress(weights, self.blank.units, Learner.of(weights), self.watched.take(slice(LANES)), schedule)
+        return Progress(
+            weights,
+            self.blank.units,
+            Learner.of(weights),
+            self.watched.take(slice(LANES)),
+            schedule,
+            Champion(weights, -np.inf),
+        )
 
     def critic(self, progress: Progress) -> Critic:
         return replace(self.blank, weights=progress.weights, units=progress.units)
@@ -68,15 +81,17 @@ class Training:
             blocks_left = max(0, deadline - times[-1]) / (BLOCK * np.median(np.diff(times)))
             progress = self._take_stock(progress, lessons, float(np.mean(losses)), blocks_left)
             keep(progress)
-        return progress
+        return progress._replace(weights=progress.champion.weights)
 
     def _round(self, progress: Progress) -> tuple[Progress, Lessons, Array]:
         schedule, model = progress.schedule, self.blank.model
         rounds, (key, *fit_keys) = schedule.rounds, _keys(self.seed, schedule.rounds)
-        # Heun's steps are of second order only while nothing switches.
-        gentle = self.with_gradients and not model.has("stop") and (model.continuous or not len(model.choices))
-        tempo = Tempo(progress.units.time_scale, schedule.between(*((E("S0", 0.2), E("S1", 0.06)) if gentle else (E("N0", 0.1), E("N1", 0.0125)))))
-        lessons, ends = gather(self.critic(progress), self.with_gradients, progress.ends, tempo, self.idle_payoff, key)
+        tempo = Tempo(
+            progress.units.time_scale, schedule.between(self.plan.first_share, self.plan.last_share)
+        )
+        lessons, ends = gather(
+            self.critic(progress), self.with_gradients, progress.ends, tempo, self.idle_payoff, key
+        )
 
         passes = 1
         if schedule.stage < 3 and (rounds % BLOCK == 0 or rounds in (1, 2, 4, 8)):
@@ -85,7 +100,8 @@ class Training:
             units = paced.sized(values, any(model.space.logs), anew=rounds == 0)
             progress, passes = progress._replace(units=units), 1 if units is paced else len(fit_keys)
         # More weights jitter more, and a greedy policy takes jitter for gain.
-        rate = schedule.between(RATE, RATE * E("DEC", 0.01)) * min(1, (10 / model.space.dim) ** 0.7) * min(1, (rounds + 1) / 4)
+        rate = schedule.between(FIRST_RATE, LAST_RATE, self.plan.lateness)
+        rate *= min(1, (10 / model.space.dim) ** 0.7) * min(1, (rounds + 1) / 4)
         for key in fit_keys[:passes]:
             span = schedule.between(0.5, 2) / passes
             weights, learner, loss = fit(self.critic(progress), progress.learner, lessons, rate, span, key)
@@ -99,7 +115,7 @@ class Training:
                 f"Training diverged after {before.rounds} rounds. Check that the value is finite: the discount "
                 "must outweigh any growth of the payoff. A network of your own must be smooth and give no NaN."
             )
-        after = before.after_block(loss, watched, blocks_left)
+        after = before.after_block(self.plan, loss, watched, blocks_left)
         if after.is_restless and np.abs(after.change).mean() > 2e-3 * np.abs(watched).mean():
             raise ConvergenceError(
                 f"After {after.rounds} rounds the value has reached {np.abs(watched).max():.3g} and is still "
@@ -108,16 +124,20 @@ class Training:
         if after.is_over and self.blank.model.unbounded and not after.hurried:
             _require_a_maximum(progress.units, _in_window(self.blank, lessons)[1])
         log.info("stage %d of %d, round %d, loss %.1e", before.stage + 1, STAGES, after.rounds, loss)
-        return progress._replace(schedule=after)
+        champion, model = Champion(progress.weights, -np.inf), self.blank.model
+        if (
+            before.stage >= STAGES / 2
+            and self.plan is ABRUPT
+            and model.is_steered
+            and not (model.random or after.hurried)
+        ):
+            champion = progress.champion.challenged_by(self.critic(progress))
+        return progress._replace(schedule=after, champion=champion)
 
 
 @jax.jit
-def _split(seed: int, rounds: int) -> list[Array]:
-    return list(jax.random.split(jax.random.fold_in(jax.random.key(seed), rounds), 5))
-
-
 def _keys(seed: int, rounds: int) -> list[Array]:
-    return _split(int(seed), int(rounds))
+    return list(jax.random.split(jax.random.fold_in(jax.random.key(seed), rounds), 5))
 
 
 def _in_window(critic: Critic, lessons: Lessons) -> tuple[np.ndarray, np.ndarray]:

@@ -35,7 +35,9 @@ class Units(NamedTuple):
 
     def paced(self, paces: np.ndarray) -> "Units":
         time = np.float64(typical_time(paces, self.time_scale))
-        return self._replace(time_scale=time, pace_limit=np.clip(HEADROOM / time, self.pace_limit, 1.5 * self.pace_limit))
+        return self._replace(
+            time_scale=time, pace_limit=np.clip(HEADROOM / time, self.pace_limit, 1.5 * self.pace_limit)
+        )
 
     def sized(self, values: np.ndarray, on_log_axes: bool, anew: bool) -> "Units":
         """Fitted to these values, or else the same object if it fits well enough and need not be made `anew`."""
@@ -43,6 +45,8 @@ class Units(NamedTuple):
         if on_log_axes and large > 10 * small:  # a power law, which wants the same relative error throughout
             shift, scale, bend = np.array([0, max(small, large / 300), 1])
         else:
-            shift, scale, bend = np.array([values.mean(), max(values.std(), 1e-3 * large) or self.scale, STRAIGHT])
+            shift, scale, bend = np.array(
+                [values.mean(), max(values.std(), 1e-3 * large) or self.scale, STRAIGHT]
+            )
         fits = bend == self.bend and 0.6 < scale / self.scale < 1.6 and abs(shift - self.shift) < scale
         return self if fits and not anew else self._replace(shift=shift, scale=scale, bend=bend)

@@ -70,6 +70,6 @@ class Ball:
         object.__setattr__(self, "dim", as_count("`dim` of `Ball`", self.dim))
 
     def box(self) -> Box:
-        """For a few components, the bounds of tan(angle / 4), with room to pass the seam, and of the signed radius."""
-        high = np.append(np.full(self.dim - 1, 1.2 if self.dim <= FEW_CONTROLS else self.radius), self.radius)
+        """The bounds of tan(angle / 4), with room to pass the seam, and of the signed radius."""
+        high = np.append(np.full(self.dim - 1, 1.2), self.radius)
         return Box(-high, high)

@@ -34,7 +34,9 @@ class ModelFunction:
         results = jax.vmap(self.frozen, in_axes=-1, out_axes=-1)(*self._arguments(x, u, t, regime))
         return jnp.vstack(results).reshape(*self.shape, -1)
 
-    def condensed(self, condense: Callable[..., Array], arguments: tuple[Array, ...], *others: Array) -> Array:
+    def condensed(
+        self, condense: Callable[..., Array], arguments: tuple[Array, ...], *others: Array
+    ) -> Array:
         """`condense(result, *others)` at each state, so that a large constant is not repeated for each."""
 
         def at_one_state(arguments: tuple[Array, ...], *others: Array) -> Array:

@@ -6,7 +6,7 @@ controls (m, lanes). Its numbers are pytree leaves, so changing them compiles no
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 
 import jax
@@ -27,10 +27,13 @@ class Model:
     horizon: Array
     sign: Array
     functions: dict[str, ModelFunction]
-    control_set: str = static()  # "choices", "box", "unbounded", "ball", or "polar": a box of angles and a radius
+    control_set: str = (
+        static()
+    )  # "choices", "box", "unbounded", "ball", or "polar": a box of angles and a radius
     trial_size: Array = 1.0  # of the controls to try where a bound is infinite
     t: Array = 0.0  # the time and the regime at which the methods answer, by lane or for all
     regime: Array = 0
+    concave: bool = field(default=False, metadata={"static": True})  # the Hamiltonian, in the control
 
     def has(self, name: str) -> bool:
         return name in self.functions
@@ -41,6 +44,11 @@ class Model:
     @property
     def continuous(self) -> bool:
         return self.control_set != "choices"
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether there is a control to choose."""
+        return self.continuous or self.choices.shape[1] > 1
 
     @property
     def polar(self) -> bool:
@@ -94,23 +102,34 @@ class Model:
         """The move that these increments (noises, lanes) of the Brownian motions cause."""
         if not self.has("diffusion") or len(y) <= FEW_ROWS:
             return total(self.noise(y, u) * increments[:, None])
-        return self._from_diffusion(lambda given, by: given @ by if given.ndim == 2 else given * by, y, u, increments)
+        return self._from_diffusion(
+            lambda given, by: given @ by if given.ndim == 2 else given * by, y, u, increments
+        )
 
     def variance(self, y: Array, u: Array) -> Array:
         """Along each axis, per unit time."""
         if not self.has("diffusion") or len(y) <= FEW_ROWS:
             return total(self.noise(y, u) ** 2)
-        return self._from_diffusion(lambda given: jnp.sum(given.reshape(len(y), -1) ** 2, axis=1), y, u, power=2)
+        return self._from_diffusion(
+            lambda given: jnp.sum(given.reshape(len(y), -1) ** 2, axis=1), y, u, power=2
+        )
 
     def exposure(self, y: Array, u: Array, slope: Array) -> Array:
         """How much each Brownian motion moves a function with this slope, (noises, lanes)."""
         blank = jnp.zeros((self.noises, y.shape[-1]))
-        return jax.vjp(lambda increments: self.shake(y, u, increments), blank)[1](slope + jnp.zeros_like(y))[0]
+        return jax.vjp(lambda increments: self.shake(y, u, increments), blank)[1](slope + jnp.zeros_like(y))[
+            0
+        ]
 
-    def _from_diffusion(self, condense: Callable[..., Array], y: Array, u: Array, *others: Array, power: int = 1) -> Array:
+    def _from_diffusion(
+        self, condense: Callable[..., Array], y: Array, u: Array, *others: Array, power: int = 1
+    ) -> Array:
         y = self.space.confine(y)
         arguments = self.space.to_user(y), u, self.t, self.regime
-        return self.functions["diffusion"].condensed(condense, arguments, *others) / self.space.stretch(y) ** power
+        return (
+            self.functions["diffusion"].condensed(condense, arguments, *others)
+            / self.space.stretch(y) ** power
+        )
 
     def switching(self, y: Array, u: Array) -> Array:
         """The rate of switching to each other regime, (regimes, lanes)."""
@@ -142,6 +161,8 @@ class Model:
         """The box in which continuous controls are sought, each side (m, lanes)."""
         shape = len(self.choices), y.shape[-1]
         low, high = (jnp.broadcast_to(self.call(f"controls.{side}", y), shape) for side in ("low", "high"))
+        if self.control_set == "ball":
+            return jnp.broadcast_to(low[-1], shape), jnp.broadcast_to(high[-1], shape)
         return low, high
 
     def from_box(self, point: Array) -> Array:

@@ -41,14 +41,15 @@ def ascend(
         if in_ball:
             on_sphere = jnp.sum((point / high) ** 2, axis=0) > 1 - 1e-9
             pressure = jnp.where(on_sphere, jnp.maximum(jnp.sum(slope * point, axis=0), 0), 0) / high**2
-            return slope - pressure * point, pressure + 1e-6 * jnp.linalg.norm(slope, axis=0) / high
+            return slope - pressure * point, pressure + 1e-4 * jnp.linalg.norm(slope, axis=0) / high
         pinned = ((point <= low) & (slope <= 0)) | ((point >= high) & (slope >= 0))
         reach = jnp.where(jnp.isfinite(high - low), high - low, 1e6 * (jnp.abs(point) + 1))
         return jnp.where(pinned, 0, slope), jnp.where(pinned, 1e100, 1e-3 * jnp.abs(slope) / reach)
 
     def allowed(point: Array) -> Array:
         if in_ball:
-            return project(point / jnp.maximum(jnp.linalg.norm(point / high, axis=0), 1))
+            point = project(point)
+            return point / jnp.maximum(jnp.linalg.norm(point / high, axis=0), 1)
         return project(jnp.clip(point, low, high))
 
     def newton(state: tuple[Array, _Climb]) -> tuple[Array, _Climb]:
@@ -75,7 +76,9 @@ def ascend(
     value, slope = evaluate(start)
     first = _Climb(start, value, slope, jnp.ones_like(value), jnp.zeros_like(value), value > -jnp.inf)
     return jax.lax.while_loop(
-        lambda state: state[1].going.any() & (state[0] < MOST_ROUNDS), newton, (jnp.zeros((), jnp.int32), first)
+        lambda state: state[1].going.any() & (state[0] < MOST_ROUNDS),
+        newton,
+        (jnp.zeros((), jnp.int32), first),
     )[1].point
 
 
@@ -97,4 +100,6 @@ def _newton_step(
         move = jax.scipy.linalg.cho_solve((factor, True), pull.T[..., None])[..., 0].T
         return jnp.where(jnp.isfinite(move).all(axis=0), move, fallback), diagonal
 
-    return jax.lax.cond(jnp.any(jnp.abs(rows - others) > 1e-6 * jnp.abs(rows)), together, lambda: separately(rows))
+    return jax.lax.cond(
+        jnp.any(jnp.abs(rows - others) > 1e-6 * jnp.abs(rows)), together, lambda: separately(rows)
+    )

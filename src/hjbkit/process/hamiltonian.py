@@ -67,13 +67,19 @@ def violation(model: Model, y: Array, u: Array, fence: Fence) -> Array:
             excess += total(parts * jnp.sign(parts)) * jnp.sqrt(fence.crossing_time)
         return excess
 
-    return sum(map(across, fence.normals)) if len(fence.normals) <= FEW_ROWS else total(jax.vmap(across)(fence.normals))
+    return (
+        sum(map(across, fence.normals))
+        if len(fence.normals) <= FEW_ROWS
+        else total(jax.vmap(across)(fence.normals))
+    )
 
 
 def keep_inside(model: Model, y: Array, point: Array, fence: Fence) -> Array:
     """Move a point of the control box to where it violates nothing, by a few Newton steps."""
     low, high = model.bounds(y)
     reach = jnp.where(jnp.isfinite(high - low), high - low, jnp.abs(point) + 1e-12)
+    if model.control_set == "ball":  # the caller scales the point back, which keeps its direction
+        low, high = low - jnp.inf, high + jnp.inf
 
     def excess(point: Array) -> Array:
         return violation(model, y, model.from_box(point), fence)
@@ -119,7 +125,7 @@ def best_control(
     def project(point: Array) -> Array:
         return point if fence is None else keep_inside(model, y, point, fence)
 
-    if len(model.choices) > FEW_CONTROLS:
+    if model.concave or len(model.choices) > FEW_CONTROLS:
         u = ascend(score, *model.bounds(y), model.control_set == "ball", project)
         runaway = (jnp.abs(u) > 1e30).any(axis=0)
     else:

@@ -30,18 +30,22 @@ def rival_controls(model: Model, guide: Guide, state: State, time_scale: Array, 
     # Each is best for a value of the same steepness that rises in another direction.
     width, slope = model.space.width, guide.gradient(state)
     axis = jnp.eye(len(y))[:, jax.random.randint(key, state.t.shape, 0, len(y))]
-    nearest_end = -jax.grad(lambda y: step.margin(model, y, (step.Event.EXIT, step.Event.TARGET)).sum())(y) * width
+    nearest_end = (
+        -jax.grad(lambda y: step.margin(model, y, (step.Event.EXIT, step.Event.TARGET)).sum())(y) * width
+    )
     ways = jnp.stack([slope * width, axis, -axis, jnp.nan_to_num(nearest_end)])
     steepness = jnp.linalg.norm(slope * width, axis=0) + 1e-12
     slopes = steepness * ways / (jnp.linalg.norm(ways, axis=1, keepdims=True) + 1e-300) / width
     fence = fence_at(model, y, time_scale)
-    return jax.lax.map(lambda p: best_control(model, y, Local(jnp.stack([p, p]), None, None), fence)[0], slopes)
+    return jax.lax.map(
+        lambda p: best_control(model, y, Local(jnp.stack([p, p]), None, None), fence)[0], slopes
+    )
 
 
 def probe_returns(model: Model, guide: Guide, state: State, u: Array, time_scale: Array, key: Array) -> Array:
     """The return of holding `u` to the end of each stage, (stages, lanes).
 
-    A hold that leaves the window is worth -inf, as the value is not vouched for out there.
+    It errs on the low side, since the best probe counts. One that leaves the window is worth -inf, as the value is not vouched for out there.
     """
 
     def steer(at: State) -> Array:
@@ -52,8 +56,10 @@ def probe_returns(model: Model, guide: Guide, state: State, u: Array, time_scale
 
         def one_step(k: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
             at, earned, weight = carry
-            moved = advance(model, guide, steer, at, Tempo(time_scale, share), jax.random.fold_in(key, k)).stride
-            gain = jnp.where(has_failed(moved.event), -jnp.inf, weight * moved.reward)
+            moved = advance(
+                model, guide, steer, at, Tempo(time_scale, share), jax.random.fold_in(key, k)
+            ).stride
+            gain = jnp.where(has_failed(moved.event), -jnp.inf, weight * (moved.reward - moved.doubt))
             return select(weight > 0, (moved.state, earned + gain, weight * moved.discount), carry)
 
         at, earned, weight = carry = jax.lax.fori_loop(0, STEPS, one_step, carry)

@@ -66,7 +66,9 @@ def depths(model: Model, y: Array) -> dict[Event, Array]:
         sides, axes, _ = space.faces(kind).nonzero()
         if len(axes):
             along = jnp.stack([y[axis] for axis in axes]) if len(axes) <= FEW_ROWS else y[axes]
-            found[event] = (1 - 2 * sides[:, None]) * (along - space.window[sides, axes]) / space.width[axes] + slack
+            found[event] = (1 - 2 * sides[:, None]) * (along - space.window[sides, axes]) / space.width[
+                axes
+            ] + slack
     return found
 
 

@@ -26,6 +26,7 @@ class Stride(NamedTuple):
     duration: Array
     reward: Array  # discounted to its start, with the payoff if the process has ended
     running: Array  # at its start
+    doubt: Array  # about the reward, if the running payoff jumps on the way
     discount: Array  # zero after an event
     event: Array
     late_u: Array  # the control of the second stage
@@ -49,20 +50,22 @@ def stride(
     late, late_u = model.at(ahead), steer(ahead)
     end = y + dt / 2 * (drift + late.drift(guess, late_u)) + shake
     fade = jnp.exp(-model.discount_rate * dt)
-    mean = (running + fade * late.running(guess, late_u)) / (1 + fade)
+    change = fade * (late.running(guess, late_u) - running) / (1 + fade)
 
     share, event = jnp.ones_like(dt), jnp.zeros(len(dt), int)
     if step.has_boundaries(model):
         # Past a boundary the second stage means nothing, and Euler's step stands in.
         plain = (step.event_at(late, guess) > 0) | step.is_blocked(step.event_at(late, end))
-        end, mean = select(plain, (guess, running), (end, mean))
+        end, change = select(plain, (guess, 0), (end, change))
         share, event = _first_crossing(model, late, y, end)
     arc = Arc(y + share * (end - y), share * dt, 0 * dt, 0 * dt)
     if model.has("diffusion"):
         arc, event = select(event > 0, (arc, event), chance.bridge(model, y, u, arc, bridge_key))
     if (fence := fence_at(model, y, dt)) is not None:
         # Reaching a constraint only cuts the step short. Pressing on from there breaks it.
-        pressing = violation(model, y, u, fence) > PRESSING * jnp.abs(dt * drift / space.width).max(axis=0) + 1e-9
+        pressing = (
+            violation(model, y, u, fence) > PRESSING * jnp.abs(dt * drift / space.width).max(axis=0) + 1e-9
+        )
         event = jnp.where(step.is_blocked(event) & ~pressing & (share > 0), 0, event)
         arc = arc._replace(end=jnp.where(event == 0, _out_of_obstacle(model, arc.end), arc.end))
 
@@ -71,10 +74,11 @@ def stride(
         event = jnp.where((event == 0) & (t >= model.horizon * (1 - 1e-9)), Event.HORIZON.value, event)
     moved = State(space.confine(arc.end), t, regime)
     discount = jnp.exp(-model.discount_rate * arc.duration)
-    reward = jnp.where(arc.duration > 0, step.annuity(model, arc.duration) * mean, 0)
+    reward = jnp.where(arc.duration > 0, step.annuity(model, arc.duration) * (running + change), 0)
     reward += discount * _payoff(model.at(moved), moved.y, end, event)
     event = jnp.where(jnp.isfinite(reward) & jnp.isfinite(moved.y).all(axis=0), event, Event.UNDEFINED.value)
-    return Stride(moved, arc.duration, reward, running, jnp.where(event == 0, discount, 0), event, late_u, draws, shake)
+    doubt, discount = jnp.abs(change) * arc.duration, jnp.where(event == 0, discount, 0)
+    return Stride(moved, arc.duration, reward, running, doubt, discount, event, late_u, draws, shake)
 
 
 def has_failed(event: Array) -> Array:

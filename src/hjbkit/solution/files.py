@@ -53,11 +53,20 @@ def write(solution: "Solution", path: str | os.PathLike[str]) -> None:
 
 
 def write_file(
-    path: str | os.PathLike[str], kind: str, description: Any, variables: Variables, labels: dict[str, str] | None = None
+    path: str | os.PathLike[str],
+    kind: str,
+    description: Any,
+    variables: Variables,
+    labels: dict[str, str] | None = None,
 ) -> None:
     """Replace the file in one step, so that a failure leaves the earlier one whole."""
-    path, attributes = Path(path).expanduser().resolve(), {"kind": kind, "description": json.dumps(description)}
-    dataset = xr.Dataset(variables, attrs={"format": "hjbkit", "format_version": FORMAT_VERSION, **attributes})
+    path, attributes = (
+        Path(path).expanduser().resolve(),
+        {"kind": kind, "description": json.dumps(description)},
+    )
+    dataset = xr.Dataset(
+        variables, attrs={"format": "hjbkit", "format_version": FORMAT_VERSION, **attributes}
+    )
     for name, label in (labels or {}).items():
         if name in dataset:
             dataset[name].attrs["long_name"] = label
@@ -105,7 +114,9 @@ def read_file(path: str | os.PathLike[str]) -> tuple[str, Any, dict[str, np.ndar
 def read(path: str | os.PathLike[str]) -> Stored:
     kind, description, arrays = read_file(path)
     if kind == "checkpoint":
-        raise ProblemError(f"{path} is a checkpoint. Resume it with hk.solve(problem, hk.Neural(checkpoint=path)).")
+        raise ProblemError(
+            f"{path} is a checkpoint. Resume it with hk.solve(problem, hk.Neural(checkpoint=path))."
+        )
     outline = Outline(
         tuple(Axis(**axis) for axis in description["states"]),
         tuple(description["control_shape"]),

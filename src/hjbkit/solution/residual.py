@@ -60,7 +60,9 @@ def residual(
 ) -> Array:
     given = (found.tabulated_control(state), found.stops(state)) if given_policy else None
     compute = functools.partial(_residual, model, crossing_time)
-    return map_lanes(compute, state, Jet.of(model, found, state), found.rate(state), given, lanes=lanes_for(state.y))
+    return map_lanes(
+        compute, state, Jet.of(model, found, state), found.rate(state), given, lanes=lanes_for(state.y)
+    )
 
 
 @jax.jit
