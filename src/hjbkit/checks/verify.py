@@ -34,6 +34,8 @@ class Verdict:
     """At each start, the larger of the two gaps below."""
     earned_gap: float
     """Between the value and what its policy earns."""
+    excess: float
+    """The mean by which the value promises more than its policy earns, in the value's own units."""
     inequality_gap: float
     """By how much holding some other control beats the value."""
     worst: np.ndarray
@@ -103,6 +105,7 @@ def judge(model: Model, found: Representation, evaluated: bool, tol: float, seed
         ok=gap <= tol,
         gap=gap,
         earned_gap=float(unearned.mean() / spread),
+        excess=float(shortfall.mean()),
         inequality_gap=float(beaten.mean() / spread),
         worst=np.asarray(model.space.to_user(starts.y[:, [worst]]))[:, 0],
         worst_regime=int(starts.regime[worst]),

@@ -1,10 +1,11 @@
 """The commands. Heavy libraries load inside them, so that `--help` is instant."""
 
 import contextlib
-import logging
+import dataclasses
+import importlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +13,10 @@ import hjbkit as hk
 from hjbkit import gallery
 from hjbkit.cli.models import find_problem
 from hjbkit.errors import AccuracyError, Error, ProblemError, unknown_word
+from hjbkit.progress import showing_progress
+
+SOLVERS = {"grid": "Grid", "neural": "Neural", "residual-gradient": "ResidualGradient"}
+PAPERS = ["munos1999"]
 
 app = typer.Typer(
     help="Continuous-time optimal control: value functions, policies and error estimates.",
@@ -33,37 +38,84 @@ def list_gallery() -> None:
 def solve(
     model: Annotated[str, typer.Argument(help="A gallery name, or model.py[:name].")],
     out: Annotated[Path, typer.Option(help="The folder for the solution and its figures.")] = Path("results"),
-    solver: Annotated[str, typer.Option(help="Which solver to use.")] = "grid",
-    tol: Annotated[float | None, typer.Option(help="Refine until the estimated error is this small.")] = None,
-    points: Annotated[int | None, typer.Option(help="Use this many nodes on each axis.")] = None,
+    solver: Annotated[
+        str | None,
+        typer.Option(help="grid, neural or residual-gradient. By default grid, and neural above 4 states."),
+    ] = None,
+    dim: Annotated[
+        int | None, typer.Option(help="The number of states, for a gallery case that takes any.")
+    ] = None,
+    tol: Annotated[float | None, typer.Option(help="The largest estimated error to accept.")] = None,
+    points: Annotated[int | None, typer.Option(help="For grid: the nodes on each axis.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For a network: the random seed.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="For neural: the time budget.")] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="For neural: a file to keep and resume training.")
+    ] = None,
     figures: Annotated[bool, typer.Option(help="Whether to draw figures.")] = True,
 ) -> None:
     """Solve a problem, print the report, and write the solution and its figures."""
     with _errors_as_messages():
-        if solver != "grid":
-            raise unknown_word("--solver", solver, ["grid"])
-        name, problem = find_problem(model)
-        grid, shortfall = hk.Grid(tol=tol, points=points), None
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ProblemError(
-                f"Cannot make the folder {out}: {error.strerror}. Choose another --out."
-            ) from error
-        with _progress(f"Solving {name}"):
+        if solver is not None and solver not in SOLVERS:
+            raise unknown_word("--solver", solver, SOLVERS)
+        name, problem = find_problem(model, dim)
+        settings = {"tol": tol, "points": points, "seed": seed, "seconds": seconds, "checkpoint": checkpoint}
+        chosen, shortfall = _solver(solver, problem, settings), None
+        _make_folder(out)
+        with showing_progress(f"Solving {name}"):
             try:
-                solution = hk.solve(problem, grid)
+                solution = hk.solve(problem, chosen)
             except AccuracyError as error:
                 solution, shortfall = error.solution, error
         print(solution.report)
         solution.save(out / f"{name}.nc")
         print(f"wrote {out / name}.nc")
         if figures:
-            with _progress("Drawing"):
+            with showing_progress("Drawing"):
                 written = _draw(solution, out, name)
             print(*(f"wrote {path}" for path in written), sep="\n")
         if shortfall:
             raise shortfall
+
+
+@app.command()
+def reproduce(
+    paper: Annotated[str, typer.Argument(help="munos1999")],
+    out: Annotated[Path, typer.Option(help="The folder in which the paper gets its own.")] = Path("results"),
+    seeds: Annotated[int, typer.Option(min=1, help="How many times to repeat each training.")] = 5,
+    effort: Annotated[float, typer.Option(min=1e-3, help="Scales the length of each training.")] = 1.0,
+) -> None:
+    """Rerun a paper's experiments, print the tables, and write them and the figures."""
+    with _errors_as_messages():
+        if paper not in PAPERS:
+            raise unknown_word("The paper", paper, PAPERS)
+        _make_folder(out / paper)
+        with showing_progress(f"Reproducing {paper}"):
+            tables, written = importlib.import_module(f"hjbkit.papers.{paper}").reproduce(
+                out / paper, seeds, effort
+            )
+        print(tables, *(f"wrote {path}" for path in written), sep="\n")
+
+
+def _solver(word: str | None, problem: "hk.Problem", settings: dict[str, Any]) -> Any:
+    from hjbkit.solving.verbs import default_solver
+
+    kind = getattr(hk, SOLVERS[word]) if word else default_solver(problem)
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name in given.keys() - {field.name for field in dataclasses.fields(kind)}:
+        raise ProblemError(
+            f"--{name} is no setting of the solver {kind.__name__}. Leave it out, or change --solver."
+        )
+    return kind(**given)
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ProblemError(
+            f"Cannot make the folder {folder}: {error.strerror}. Choose another --out."
+        ) from error
 
 
 def _draw(solution: "hk.Solution", out: Path, name: str) -> list[Path]:
@@ -90,27 +142,3 @@ def _errors_as_messages() -> Iterator[None]:
     except (Error, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from error
-
-
-@contextlib.contextmanager
-def _progress(title: str) -> Iterator[None]:
-    """On a terminal, shows the time so far and the solver's latest log message."""
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    console = Console(stderr=True)
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(title, total=None)
-
-        class Show(logging.Handler):
-            def emit(self, record: logging.LogRecord) -> None:
-                progress.update(task, description=f"{title}: {record.getMessage()}")
-
-        log, handler = logging.getLogger("hjbkit"), Show()
-        log.setLevel(logging.INFO)
-        log.addHandler(handler)
-        try:
-            yield
-        finally:
-            log.removeHandler(handler)

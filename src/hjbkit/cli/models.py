@@ -11,14 +11,16 @@ from hjbkit import gallery
 from hjbkit.errors import ProblemError
 
 
-def find_problem(model: str) -> tuple[str, "hk.Problem"]:
+def find_problem(model: str, dim: int | None) -> tuple[str, "hk.Problem"]:
     """A name for the results, and the problem, from a gallery name or `model.py[:name]`."""
     file, colon, name = model.rpartition(":")
     if not (colon and name.isidentifier()):
         file, name = model, ""
     path = Path(file).expanduser()
     if model in gallery.names() or not (path.suffix or path.is_file() or len(path.parts) > 1):
-        return model, gallery.get(model).problem
+        return model, gallery.get(model, **({} if dim is None else {"dim": dim})).problem
+    if dim is not None:
+        raise ProblemError("--dim is for gallery cases. A model file states its own axes.")
     if not path.is_file():
         raise ProblemError(f"There is no file {path}. Give a Python file, or a name from `hjbkit list`.")
     sys.path.insert(0, str(path.resolve().parent))  # as `python model.py` does

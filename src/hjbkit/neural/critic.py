@@ -49,6 +49,13 @@ class Critic(Smooth):
     def knows_policy(self) -> bool:
         return self.optional_model is not None
 
+    @property
+    def has_free_level(self) -> bool:
+        """Whether the process never ends, so that only the discount ties down a constant added to the value."""
+        model = self.model
+        ends = any(map(model.has, ("target", "stop", "final"))) or self.space.faces("exit").any()
+        return bool(not ends and model.discount_rate > 0 and self.units.bend < 1)
+
     @query
     def value(self, state: State) -> Array:
         return self.smooth_value(state)
@@ -63,10 +70,12 @@ class Critic(Smooth):
 
     @query
     def control(self, state: State) -> Array:
-        u, units = self.greedy(state), self.units
-        if not has_endgame(self.model):
-            return u
-        return with_endgame(self.model, state, u, self.smooth_value(state), units.scale, units.time_scale)
+        u = self.greedy(state)
+        return (
+            with_endgame(self.model, state, u, self.smooth_value(state), self.units)
+            if has_endgame(self.model)
+            else u
+        )
 
     def greedy(self, state: State) -> Array:
         model, limit = self.model.at(state), self.units.pace_limit

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.arrays import Array, first_largest
+from hjbkit.neural.units import Units
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process import step
 
-REACH, IMMINENT = 0.4, 0.1
-"""In time scales: how far ahead an end is seen, and how near it must be to be worth a small loss."""
+IMMINENT = 0.1
+"""In time scales, how near an end must be to be worth a small loss."""
 SMALL_LOSS = 0.2
 """In standard deviations of the value."""
 
@@ -24,15 +25,13 @@ def has_endgame(model: Model) -> bool:
     return ends and model.is_steered and model.control_set in ("choices", "box") and not model.random
 
 
-def with_endgame(
-    model: Model, state: State, greedy: Array, value: Array, scale: Array, time_scale: Array
-) -> Array:
+def with_endgame(model: Model, state: State, greedy: Array, value: Array, units: Units) -> Array:
     """The control that ends the process best if it is held, where that matches the value; else `greedy`."""
     model, y, lanes = model.at(state), state.y, np.arange(len(value))
     controls = jnp.stack([greedy, *model.bounds(y)]) if model.continuous else model.trials(y)
     count, u = len(controls), jnp.hstack(controls)
     starts = jax.tree.map(lambda field: jnp.tile(field, count), state)
-    tiled, reach = model.at(starts), jnp.minimum(REACH * time_scale, model.horizon - starts.t)
+    tiled, reach = model.at(starts), jnp.minimum(units.foresight * units.time_scale, model.horizon - starts.t)
     bound = step.time_past_event(tiled, starts.y, *step.flow(tiled, starts.y, u, reach))
 
     def decide() -> Array:
@@ -49,10 +48,10 @@ def with_endgame(
         )
         best = first_largest(worth)
         # Only where waiting costs something can hovering do harm.
-        hurried = (durations[best, lanes] < IMMINENT * time_scale) & (
+        hurried = (durations[best, lanes] < IMMINENT * units.time_scale) & (
             model.discount_rate * value > model.running(y, greedy)
         )
-        good = worth[best, lanes] >= value - SMALL_LOSS * scale * hurried
+        good = worth[best, lanes] >= value - SMALL_LOSS * units.scale * hurried
         return jnp.where(good, controls[best, :, lanes].T, greedy)
 
     return jax.lax.cond(jnp.any(bound > 0), decide, lambda: greedy)

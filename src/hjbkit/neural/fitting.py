@@ -18,13 +18,18 @@ NOISY_OUTLIER, EXACT_OUTLIER = 0.5, 0.01
 """The error, in local scales, past which the loss grows only linearly.
 
 Noisy targets must be averaged. Exact ones need not be, and a near-linear loss keeps the network from ringing
-beside a jump, where probes would take each ripple for a gain.
+beside a jump, where probes would take each ripple for a gain. But it must stay quadratic over the loss that
+a stalled path shows, or a few such paths drag down all around them.
 """
 
 
 def loss(critic: Critic, lessons: Lessons) -> Array:
+    outlier = NOISY_OUTLIER
+    if not critic.model.random:
+        impatience = jnp.where(jnp.isfinite(lessons.impatience), lessons.impatience, 0) / critic.local_scale(lessons.believed)
+        outlier = jnp.clip(impatience.mean(), EXACT_OUTLIER, NOISY_OUTLIER)
+
     def robust(square: Array) -> Array:
-        outlier = NOISY_OUTLIER if critic.model.random else EXACT_OUTLIER
         return 2 * outlier**2 * (jnp.sqrt(1 + square / outlier**2) - 1)
 
     def misfit(found: Array, wanted: Array) -> Array:

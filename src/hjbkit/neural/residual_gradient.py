@@ -100,6 +100,7 @@ class ResidualGradient(KnownKeywords):
             centre=0 * guess.centre,
             half_width=0 * guess.centre + 1,
             scale=np.float64(1),
+            foresight=np.float64(0),
             pace_limit=HEADROOM * guess.pace_limit,
         )
         skeleton, weights = Skeleton.of(network)

@@ -7,7 +7,7 @@ import numpy as np
 STAGES = 8
 BLOCK = 16
 """Rounds between two looks at the progress."""
-MOST_BLOCKS, MOST_FIRST_BLOCKS = 12, 100
+MOST_BLOCKS, MOST_FIRST_BLOCKS = 12, 60
 
 
 class Plan(NamedTuple):

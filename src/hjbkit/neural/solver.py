@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +66,18 @@ class Neural(KnownKeywords):
                 progress = training.run(file.resume(), began + self.seconds, file.keep)
             hurried = progress.schedule.hurried
             method = f"neural, {progress.schedule.rounds} rounds" + ", cut short by `seconds`" * hurried
-            solution, verdict = examined(
-                problem, training.critic(progress), Report(method, 0, 0, 0), self.tol, began
-            )
+            critic, report = training.critic(progress), Report(method, 0, 0, 0)
+            solution, verdict = examined(problem, critic, report, self.tol, began)
+            offset = abs(verdict.excess) > 0.8 * verdict.gaps.mean() and not verdict.failed_share
+            if critic.has_free_level and offset and verdict.gap > 0.003:  # the level changes no control
+                critic = replace(
+                    critic, units=critic.units._replace(shift=critic.units.shift - verdict.excess)
+                )
+                solution, verdict = examined(problem, critic, report, self.tol, began, seed=1)
         if verdict.ok:
             return solution
         if verdict.failed_share > self.tol / 2:
-            cure = "Neural needs a feasible path from every state outside the obstacle, and a model that is defined on it"
+            cure = "Neural needs a feasible path from each state outside the obstacle, with the model defined on it"
         else:
             cure = "Allow more `seconds`" if hurried else "Try another `seed`, or a larger `network`"
         raise AccuracyError(

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from hjbkit.arrays import Array, select
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
+from hjbkit.process.guided import Tempo
 
 ON_FACES = 0.15
 GOING_ON = 0.25
@@ -30,12 +31,17 @@ def fresh_starts(model: Model, lanes: int, key: Array) -> State:
     return State(y, t, (regime * space.regimes).astype(int))
 
 
-def next_starts(model: Model, ends: State, elapsed: Array, key: Array) -> State:
+def next_starts(model: Model, starts: State, ends: State, tempo: Tempo, steps: int, key: Array) -> State:
     """Some paths go on, above all those that have left the window, so that the network is right where they go."""
     space, lanes = model.space, len(ends.t)
     fresh_key, luck_key = jax.random.split(key)
+    elapsed = steps * tempo.share * tempo.time_scale
     place = jnp.arange(lanes) / lanes
     near = (jnp.abs(ends.y - space.window[0]) < LEASH * space.width).all(axis=0)
     counts = jax.random.uniform(luck_key, (lanes,)) < jnp.exp(-model.discount_rate * elapsed / 2) * 0.97
     goes_on = near & counts & ((place < GOING_ON) | ((place < 0.5) & ~space.holds(ends.y)))
+    if not (
+        model.random or model.has("final")
+    ):  # paths that pile up at one state would outvote all around it
+        goes_on &= jnp.abs((ends.y - starts.y) / space.width).max(axis=0) > 0.05 * steps * tempo.share
     return select(goes_on, ends, fresh_starts(model, lanes, fresh_key))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hjbkit.arrays import Array, hot_loop, select, total
 from hjbkit.neural.critic import Critic
@@ -17,7 +18,10 @@ from hjbkit.process.stride import has_failed, stride
 
 STEPS = 16
 LAMBDA = 0.9
-PROBE_EVERY = 8
+MEAN_STEPS = sum(1 - LAMBDA**k for k in range(1, STEPS + 1)) / (1 - LAMBDA) / STEPS
+"""How far a target looks ahead."""
+PROBED = np.array([0, STEPS // 2 - 1, STEPS - 1])
+"""The steps from which probes start. The steps before them inherit what they find."""
 RUIN = 3.0
 """Breaking a constraint is valued at this many scales below the mean value."""
 
@@ -30,7 +34,9 @@ class Lessons(NamedTuple):
     value: Array
     gradient: Array  # (d, states), NaN where it is unknown; None if the model allows no such targets
     usable: Array
+    impatience: Array  # what standing still would take off the target
     pace: Array
+    effort: Array  # the size of the control
 
 
 class _Row(NamedTuple):
@@ -80,10 +86,16 @@ def gather(
     value, gradient = jax.lax.scan(backward, last, (rows, probed), reverse=True)[1]
     in_obstacle = jax.vmap(lambda state: model.at(state).level("obstacle", state.y) <= 0)(rows.state)
     lessons = Lessons(
-        rows.state, rows.value, value, gradient, jnp.isfinite(value) & ~in_obstacle, rows.leg.pace
+        rows.state,
+        rows.value,
+        value,
+        gradient,
+        jnp.isfinite(value) & ~in_obstacle,
+        MEAN_STEPS * rows.leg.dt * jnp.abs(model.discount_rate * rows.value - rows.leg.stride.running),
+        rows.leg.pace,
+        jnp.abs(rows.leg.u).max(axis=1, initial=0),
     )
-    elapsed = STEPS * tempo.share * tempo.time_scale
-    return jax.tree.map(_side_by_side, lessons), next_starts(model, ends, elapsed, start_key)
+    return jax.tree.map(_side_by_side, lessons), next_starts(model, starts, ends, tempo, STEPS, start_key)
 
 
 def _possible_values(model: Model, rows: _Row) -> tuple[Array, Array]:
@@ -142,14 +154,12 @@ def _costate(model: Model, row: _Row, slope_ahead: Array) -> Array:
 
 
 def _probe(critic: Critic, states: State, tempo: Tempo, key: Array) -> Array:
-    """The best probe from the states of every few steps, (steps, lanes); -inf at the others."""
+    """The best probe from the states of the probed steps, (steps, lanes); -inf at the others."""
     model, lanes = critic.model, states.t.shape[-1]
-    chosen = jax.tree.map(lambda field: _side_by_side(field[::PROBE_EVERY]), states)
+    chosen = jax.tree.map(lambda field: _side_by_side(field[PROBED]), states)
     controls = rival_controls(model, critic, chosen, tempo.time_scale, key)
     returns = jax.lax.map(lambda u: probe_returns(model, critic, chosen, u, tempo.time_scale, key), controls)
-    return (
-        jnp.full((STEPS, lanes), -jnp.inf).at[::PROBE_EVERY].set(returns.max(axis=(0, 1)).reshape(-1, lanes))
-    )
+    return jnp.full((STEPS, lanes), -jnp.inf).at[PROBED].set(returns.max(axis=(0, 1)).reshape(-1, lanes))
 
 
 def _side_by_side(by_step: Array) -> Array:

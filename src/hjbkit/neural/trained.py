@@ -142,7 +142,7 @@ class Trained(Critic):
 
 
 def examined(
-    problem: Problem, critic: Critic, report: Report, tol: float, began: float
+    problem: Problem, critic: Critic, report: Report, tol: float, began: float, seed: int = 0
 ) -> tuple[Solution, Verdict]:
     """The solution, with the error that `verify` finds in it."""
     log.info("verifying")
@@ -152,7 +152,7 @@ def examined(
         obstacle = Sample(state.y, tabulate(model, ["obstacle"], state)["obstacle"])
     parts = {field.name: getattr(critic, field.name) for field in dataclasses.fields(critic)}
     found = Trained(**parts, errors=None, obstacle=obstacle)
-    verdict = judge(problem.model if model.has("policy") else model, found, model.has("policy"), tol, seed=0)
+    verdict = judge(problem.model if model.has("policy") else model, found, model.has("policy"), tol, seed)
     found = dataclasses.replace(found, errors=Sample(verdict.starts.y, MARGIN * verdict.gaps))
     report = dataclasses.replace(
         report,

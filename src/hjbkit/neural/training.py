@@ -9,16 +9,16 @@ import jax
 import numpy as np
 
 from hjbkit.arrays import Array
-from hjbkit.errors import ConvergenceError, ProblemError
 from hjbkit.neural.champion import Champion
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.fitting import Learner, fit
 from hjbkit.neural.schedule import ABRUPT, BLOCK, GENTLE, STAGES, Plan, Schedule
 from hjbkit.neural.smoothness import has_pathwise_gradients
-from hjbkit.neural.targets import Lessons, gather
+from hjbkit.neural.symptoms import Survey, require_convergence
+from hjbkit.neural.targets import MEAN_STEPS, Lessons, gather
 from hjbkit.neural.units import Units
 from hjbkit.problem.space import State
-from hjbkit.process.guided import Tempo, typical_time
+from hjbkit.process.guided import Tempo
 from hjbkit.process.scales import Scales
 from hjbkit.progress import log
 
@@ -86,16 +86,12 @@ class Training:
     def _round(self, progress: Progress) -> tuple[Progress, Lessons, Array]:
         schedule, model = progress.schedule, self.blank.model
         rounds, (key, *fit_keys) = schedule.rounds, _keys(self.seed, schedule.rounds)
-        tempo = Tempo(
-            progress.units.time_scale, schedule.between(self.plan.first_share, self.plan.last_share)
-        )
-        lessons, ends = gather(
-            self.critic(progress), self.with_gradients, progress.ends, tempo, self.idle_payoff, key
-        )
+        critic, tempo = self.critic(progress), self._tempo(progress)
+        lessons, ends = gather(critic, self.with_gradients, progress.ends, tempo, self.idle_payoff, key)
 
         passes = 1
         if schedule.stage < 3 and (rounds % BLOCK == 0 or rounds in (1, 2, 4, 8)):
-            values, paces = _in_window(self.blank, lessons)
+            values, paces = Survey.of(model.space, lessons)
             paced = progress.units.paced(paces) if rounds >= 4 else progress.units
             units = paced.sized(values, any(model.space.logs), anew=rounds == 0)
             progress, passes = progress._replace(units=units), 1 if units is paced else len(fit_keys)
@@ -109,51 +105,38 @@ class Training:
         return progress._replace(ends=ends, schedule=schedule._replace(rounds=rounds + 1)), lessons, loss
 
     def _take_stock(self, progress: Progress, lessons: Lessons, loss: float, blocks_left: float) -> Progress:
-        before, watched = progress.schedule, self.critic(progress).value(self.watched)
-        if not (np.isfinite(loss) and np.abs(watched).max() < 1e100):
-            raise ConvergenceError(
-                f"Training diverged after {before.rounds} rounds. Check that the value is finite: the discount "
-                "must outweigh any growth of the payoff. A network of your own must be smooth and give no NaN."
-            )
-        after = before.after_block(self.plan, loss, watched, blocks_left)
-        if after.is_restless and np.abs(after.change).mean() > 2e-3 * np.abs(watched).mean():
-            raise ConvergenceError(
-                f"After {after.rounds} rounds the value has reached {np.abs(watched).max():.3g} and is still "
-                "moving, so the gain or the cost may be endless. Raise `discount_rate`, or add a `horizon`."
-            )
-        if after.is_over and self.blank.model.unbounded and not after.hurried:
-            _require_a_maximum(progress.units, _in_window(self.blank, lessons)[1])
+        model, before = self.blank.model, progress.schedule
+        after = before.after_block(self.plan, loss, self.critic(progress).value(self.watched), blocks_left)
+        require_convergence(after)
+        if after.is_over and model.unbounded and not after.hurried:
+            Survey.of(model.space, lessons).require_a_maximum(progress.units)
         log.info("stage %d of %d, round %d, loss %.1e", before.stage + 1, STAGES, after.rounds, loss)
-        champion, model = Champion(progress.weights, -np.inf), self.blank.model
-        if (
-            before.stage >= STAGES / 2
-            and self.plan is ABRUPT
-            and model.is_steered
-            and not (model.random or after.hurried)
-        ):
+        champion, late = Champion(progress.weights, -np.inf), before.stage >= STAGES / 2
+        if late and self.plan is ABRUPT and model.is_steered and not (model.random or after.hurried):
             champion = progress.champion.challenged_by(self.critic(progress))
-        return progress._replace(schedule=after, champion=champion)
+        progress = progress._replace(schedule=after, champion=champion)
+        return progress if late or after.rounds <= 2 * BLOCK else self._leap(progress)
+
+    def _leap(self, progress: Progress) -> Progress:
+        """Under a weak discount the value's level creeps to its limit at a known rate, so go most of the way."""
+        units, schedule, model = progress.units, progress.schedule, self.blank.model
+        closed = (
+            BLOCK * MEAN_STEPS * float(model.discount_rate) * self._tempo(progress).share * units.time_scale
+        )
+        if not (self.critic(progress).has_free_level and closed < 0.5):
+            return progress
+        leap = 0.7 * schedule.change.mean() * (1 / closed - 1)
+        return progress._replace(
+            units=units._replace(shift=units.shift + leap),
+            schedule=schedule._replace(watched=schedule.watched + leap),
+        )
+
+    def _tempo(self, progress: Progress) -> Tempo:
+        return Tempo(
+            progress.units.time_scale, progress.schedule.between(self.plan.first_share, self.plan.last_share)
+        )
 
 
 @jax.jit
 def _keys(seed: int, rounds: int) -> list[Array]:
     return list(jax.random.split(jax.random.fold_in(jax.random.key(seed), rounds), 5))
-
-
-def _in_window(critic: Critic, lessons: Lessons) -> tuple[np.ndarray, np.ndarray]:
-    """The targets and the paces of the usable lessons in the window."""
-    space, (y, usable, values, paces) = jax.device_get(
-        (critic.space, (lessons.state.y, lessons.usable, lessons.value, lessons.pace))
-    )
-    kept = usable & space.holds(y)
-    if not kept.any():
-        raise ConvergenceError("Training diverged: no path has a finite return. Check the model's functions.")
-    return values[kept], paces[kept]
-
-
-def _require_a_maximum(units: Units, paces: np.ndarray) -> None:
-    if typical_time(paces, np.inf) * units.pace_limit < 1.05:
-        raise ProblemError(
-            "The best control runs off to infinity, so the Hamiltonian has no maximum. Bound the control, or give "
-            "it a cost that grows faster than its effect."
-        )

@@ -25,12 +25,13 @@ class Units(NamedTuple):
     bend: Array
     time_scale: Array
     pace_limit: Array  # past which an unbounded control meets drag
+    foresight: Array  # how many time scales ahead the policy looks for an end of the process
 
     @classmethod
     def guess(cls, model: Model, sizes: Scales) -> "Units":
         window = np.asarray(model.space.window)
         time = 1 / max(2 / sizes.crossing_time, float(model.discount_rate), 1 / float(model.horizon))
-        numbers = np.array([0, sizes.payoff_size * time or 1, STRAIGHT, time, 3 / time])
+        numbers = np.array([0, sizes.payoff_size * time or 1, STRAIGHT, time, 3 / time, 0.4])
         return cls(window.mean(axis=0), (window[1] - window[0]) / 2, *numbers)
 
     def paced(self, paces: np.ndarray) -> "Units":

@@ -1,0 +1,1 @@
+"""The papers that hjbkit grows from, reproduced with its public interface."""

@@ -45,7 +45,8 @@ def rival_controls(model: Model, guide: Guide, state: State, time_scale: Array, 
 def probe_returns(model: Model, guide: Guide, state: State, u: Array, time_scale: Array, key: Array) -> Array:
     """The return of holding `u` to the end of each stage, (stages, lanes).
 
-    It errs on the low side, since the best probe counts. One that leaves the window is worth -inf, as the value is not vouched for out there.
+    It errs on the low side, since the best probe counts. One that leaves the window is worth -inf, as the
+    value is not vouched for out there.
     """
 
     def steer(at: State) -> Array:

@@ -1,12 +1,15 @@
 """A solution as a labelled dataset."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
 if TYPE_CHECKING:
     from hjbkit.solution.solution import Solution
+
+MOST_MESHED, SCATTERED = 4, 1024
+"""With more states than that, the dataset has this many scattered points in place of a mesh."""
 
 
 def to_dataset(solution: "Solution") -> xr.Dataset:
@@ -17,21 +20,23 @@ def to_dataset(solution: "Solution") -> xr.Dataset:
         """An axis keeps its name, whatever it is called."""
         return free(name + "_") if name in space.names else name
 
-    along = [np.exp(y) if log else y for y, log in zip(found.nodes(), space.logs, strict=True)]
-    coordinates = {
-        free("t"): found.times,
-        free("regime"): np.arange(space.regimes),
-        **dict(zip(space.names, along, strict=True)),
-    }
-    t, regime, *_ = np.meshgrid(*coordinates.values(), indexing="ij", sparse=True)
-    where, dims = (np.stack(np.meshgrid(*along, indexing="ij"), axis=-1), t, regime), tuple(coordinates)
+    coordinates: dict[str, Any] = {free("t"): found.times, free("regime"): np.arange(space.regimes)}
+    if space.dim <= MOST_MESHED:
+        along = [np.exp(y) if log else y for y, log in zip(found.nodes(), space.logs, strict=True)]
+        coordinates |= dict(zip(space.names, along, strict=True))
+        x, dims = np.stack(np.meshgrid(*along, indexing="ij"), axis=-1), tuple(coordinates)
+    else:
+        x, dims = space.to_user(space.sample(SCATTERED)).T, (*coordinates, free("point"))
+        coordinates |= {name: (dims[-1], column) for name, column in zip(space.names, x.T, strict=True)}
+    t, regime = (coordinates[dims[k]].reshape(-1, *[1] * (x.ndim - k)) for k in (0, 1))
+    where = x, t, regime
     variables = {free("value"): (dims, solution.value(*where)), free("error"): (dims, solution.error(*where))}
-    if outline.control_shape != (0,):
+    if outline.control_shape != (0,) and found.knows_policy:
         variables[free("policy")] = (
             dims + (free("control"),) * len(outline.control_shape),
             solution.policy.tabulated(*where),
         )
-    if "stop" in outline.probes:
+    if "stop" in outline.probes and found.knows_policy:
         variables[free("should_stop")] = dims, solution.should_stop(*where)
     dataset = xr.Dataset(
         variables, coordinates, {"method": solution.report.method, "estimated_error": solution.report.error}

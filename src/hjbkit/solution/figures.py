@@ -29,11 +29,11 @@ STOP = -1
 """The part of the policy that says where to stop, beside the components of the control."""
 
 
-def policy_parts(solution: "Solution") -> list[int]:
-    return [
-        *range(int(np.prod(solution.outline.control_shape))),
-        *[STOP] * ("stop" in solution.outline.probes),
-    ]
+def policy_parts(solution: "Solution", shown: Sequence[int] = (0, 1)) -> list[int]:
+    """Of many controls, those of the `shown` axes if each axis has one, and else the first two."""
+    outline, size = solution.outline, int(np.prod(solution.outline.control_shape))
+    components = range(size) if size <= 4 else shown if size == len(outline.states) else (0, 1)
+    return [*components, *[STOP] * ("stop" in outline.probes)]
 
 
 def draw(
@@ -49,8 +49,9 @@ def draw(
         view.anchor, t, view.regimes[0]
     )  # refuses a slice outside the window before a figure is opened
     painters: list[Callable[..., str]] = []
-    for panel in panels or [panel for panel in PANELS[:4] if solution.problem or panel not in NEED_MODEL]:
-        parts = [functools.partial(_policy, part=part) for part in policy_parts(solution)]
+    usual = PANELS[: 1 if not solution.representation.knows_policy else 4 if solution.problem else 2]
+    for panel in panels or usual:
+        parts = [functools.partial(_policy, part=part) for part in policy_parts(solution, view.shown)]
         painters += parts if panel == "policy" else [_PAINTERS[panel]]
     if not painters:
         raise ProblemError("This problem has nothing to choose, so there is no policy to draw.")

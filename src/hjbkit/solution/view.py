@@ -48,16 +48,18 @@ class View:
             for k, a in enumerate(self.outline.states)
             if k not in self.shown
         ]
+        if len(fixed) > 3:
+            moved = [k for k, a in enumerate(self.outline.states) if self.anchor[k] != along(a, 3)[1]]
+            fixed = [f"{self.outline.states[k].name} = {self.anchor[k]:.3g}" for k in moved[:2]]
+            fixed.append("..." if len(moved) > 2 else "the middle of the other axes")
         fixed += [f"t = {self.t:g}"] * (self.outline.horizon < np.inf)
         fixed += [f"regime {self.regimes[0]}"] * (len(self.regimes) < self.outline.regimes)
         return " at " + ", ".join(fixed) if fixed else ""
 
     def mesh(self, count: int | None = None) -> np.ndarray:
         """States to draw on, or `count` a side to start from. The first shown axis is last, as in images."""
-        lines = [
-            along(a, 2 * count + 1)[1::2] if count else along(a, 321 if self.is_map else 801)
-            for a in self.axes
-        ]
+        fine = 801 if not self.is_map else 321 if len(self.anchor) <= 4 else 65
+        lines = [along(a, 2 * count + 1)[1::2] if count else along(a, fine) for a in self.axes]
         x = np.tile(self.anchor, (*map(len, lines), 1))
         x[..., self.shown] = np.stack(np.meshgrid(*lines), axis=-1)
         return x

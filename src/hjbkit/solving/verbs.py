@@ -1,5 +1,6 @@
 """`solve` and `evaluate`."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from hjbkit.arrays import float64
@@ -33,13 +34,17 @@ def evaluate(problem: Problem, policy: Any, solver: Solver | None = None, *, sto
     return _solver(problem, solver).run(problem, model)
 
 
+def default_solver(problem: Problem) -> Callable[..., Solver]:
+    if len(problem.states) <= MOST_STATES:
+        return Grid
+    from hjbkit.neural.solver import Neural
+
+    return Neural
+
+
 def _solver(problem: Problem, solver: Any) -> Solver:
     if solver is None:
-        if len(problem.states) <= MOST_STATES:
-            return Grid()
-        from hjbkit.neural.solver import Neural
-
-        return Neural()
+        return default_solver(problem)()
     if isinstance(solver, type) or not isinstance(solver, Solver):
         raise ProblemError(f"`solver` must be a solver such as hk.Grid() or hk.Neural(), not {solver!r:.80}.")
     return solver
