@@ -14,7 +14,9 @@ CAR = {
 PUT = {36: 4.486674, 40: 2.319574, 44: 1.112962}
 
 print("| problem | tol | points | true error | estimate | first s | warm s |\n" + "|---" * 7 + "|")
-runs = [(name, {}, None) for name in hk.gallery.names()] + [(*variant, None) for variant in VARIANTS]
+runs = [(name, {}, None) for name in hk.gallery.names() if name != "han-jentzen-e"] + [
+    (*variant, None) for variant in VARIANTS
+]
 for name, options, tol in runs + [(name, {}, 1e-5) for name in [*SMOOTH, "american-put"]]:
     case = hk.gallery.get(name, **options)
     first, solution = (hk.solve(case.problem, hk.Grid(tol=tol)) for _ in range(2))

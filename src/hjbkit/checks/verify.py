@@ -142,7 +142,8 @@ def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key
             lambda k: trial.earn(starts.take(slice(k, k + LANES)), spread, key), range(0, STARTS, LANES)
         )
         return jax.tree.map(lambda *fields: np.concatenate(fields, axis=-1)[..., None], *parts)
-    lanes, batches = starts.take(np.arange(len(value)).repeat(PATHS)), []
+    lanes = starts.take(np.arange(len(value)).repeat(PATHS))
+    batches: list[Outcome] = []
     while True:
         numbers = range(len(batches), max(2, 2 * len(batches)))
         batches += on_all_cores(lambda k: trial.earn(lanes, spread, jax.random.fold_in(key, k)), numbers)

@@ -100,7 +100,7 @@ def reproduce(
 def _solver(word: str | None, problem: "hk.Problem", settings: dict[str, Any]) -> Any:
     from hjbkit.solving.verbs import default_solver
 
-    kind = getattr(hk, SOLVERS[word]) if word else default_solver(problem)
+    kind: Any = getattr(hk, SOLVERS[word]) if word else default_solver(problem)
     given = {name: value for name, value in settings.items() if value is not None}
     for name in given.keys() - {field.name for field in dataclasses.fields(kind)}:
         raise ProblemError(

@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -42,7 +43,7 @@ class Checkpoint:
                 f"{self.path} is no checkpoint of this problem, seed and network. Choose another `checkpoint`, or "
                 "delete that file."
             )
-        return structure.unflatten(map(_like, leaves, stored))
+        return jax.tree.unflatten(structure, map(_like, leaves, stored))
 
     def keep(self, progress: Progress) -> None:
         began = time.perf_counter()
@@ -56,7 +57,7 @@ class Checkpoint:
             self.due = began + PAUSE * (time.perf_counter() - began) * bool(progress.schedule.rounds)
 
 
-def _like(leaf: object, stored: np.ndarray) -> object:
+def _like(leaf: Any, stored: np.ndarray) -> Any:
     if type(leaf) in (bool, int, float):
         return type(leaf)(stored.item())
     return stored.reshape(np.shape(leaf)).astype(np.asarray(leaf).dtype)[()]

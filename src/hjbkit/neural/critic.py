@@ -1,6 +1,6 @@
 """A network as a value function, and the policy that is greedy for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from hjbkit.neural.endgame import has_endgame, with_endgame
 from hjbkit.neural.skeleton import Skeleton
 from hjbkit.neural.units import Units
 from hjbkit.problem.model import Model
-from hjbkit.problem.space import Space, State, static
+from hjbkit.problem.space import Space, State
 from hjbkit.process.guided import paces
 from hjbkit.solution.residual import Jet, going_on, greedy
 from hjbkit.solution.smooth import Smooth, query
@@ -33,8 +33,8 @@ class Critic(Smooth):
     space: Space
     horizon: Array
     optional_model: Model | None
-    skeleton: Skeleton = static()
-    timed: bool = static()
+    skeleton: Skeleton = field(metadata={"static": True})
+    timed: bool = field(metadata={"static": True})
 
     @property
     def model(self) -> Model:

@@ -24,9 +24,11 @@ a stalled path shows, or a few such paths drag down all around them.
 
 
 def loss(critic: Critic, lessons: Lessons) -> Array:
-    outlier = NOISY_OUTLIER
+    outlier: Array = NOISY_OUTLIER
     if not critic.model.random:
-        impatience = jnp.where(jnp.isfinite(lessons.impatience), lessons.impatience, 0) / critic.local_scale(lessons.believed)
+        impatience = jnp.where(jnp.isfinite(lessons.impatience), lessons.impatience, 0) / critic.local_scale(
+            lessons.believed
+        )
         outlier = jnp.clip(impatience.mean(), EXACT_OUTLIER, NOISY_OUTLIER)
 
     def robust(square: Array) -> Array:

@@ -159,7 +159,7 @@ def _descend(
     critic: Critic,
     moments: Any,
     samples: State,
-    steps: int,
+    steps: Array,
 ) -> tuple[list[Array], Any, Array]:
     """One step on each batch of the samples, but no more than `steps`. Also gives the mean loss."""
     samples = jax.tree.map(lambda field: field.reshape(*field.shape[:-1], batches, -1), samples)

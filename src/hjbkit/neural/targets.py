@@ -103,7 +103,7 @@ def _possible_values(model: Model, rows: _Row) -> tuple[Array, Array]:
 
     A greedy policy heads for wherever the network errs upwards, and without these the error feeds on itself.
     """
-    state, lowest, highest = jax.tree.map(_side_by_side, rows.state), 0.0, 0.0
+    state, (lowest, highest) = jax.tree.map(_side_by_side, rows.state), jnp.zeros(2)
     now, running = model.at(state), _side_by_side(rows.leg.stride.running)
     lifetime = jnp.minimum(1 / model.discount_rate, model.horizon)
     lumps = [now.payoff(name, state.y, nodes=4) for name in ("exit", "stop", "final") if model.has(name)]

@@ -73,7 +73,8 @@ class Training:
     def run(self, progress: Progress, deadline: float, keep: Callable[[Progress], None]) -> Progress:
         """Until the schedule is over. `keep` sees the progress after each block of rounds."""
         while not progress.schedule.is_over:
-            losses, times = [], [time.perf_counter()]
+            losses: list[float] = []
+            times = [time.perf_counter()]
             while len(losses) < BLOCK and not (losses and times[-1] > deadline):
                 progress, lessons, loss = self._round(progress)
                 losses.append(float(loss))

@@ -76,7 +76,7 @@ def margins(model: Model, y: Array) -> dict[Event, Array]:
     return {event: least(rows) for event, rows in depths(model, y).items()}
 
 
-def margin(model: Model, y: Array, events: Container[Event] = Event) -> Array:
+def margin(model: Model, y: Array, events: Container[Event] = tuple(Event)) -> Array:
     """The least margin among these events."""
     found = [distance for event, distance in margins(model, y).items() if event in events]
     return least([jnp.full(y.shape[-1], 1e300), *found])
