@@ -7,6 +7,7 @@ from conftest import window_points
 from scipy import optimize
 
 import hjbkit as hk
+from hjbkit.arrays import float64
 from hjbkit.process.concavity import with_fastest_search
 
 DIM = 10
@@ -61,7 +62,7 @@ def test_newton_is_trusted_only_on_one_smooth_hill(cost, concave):
     problem = hk.Problem(
         states=[hk.Axis("x", -1, 1)], controls=hk.Box(-1, 1), drift=lambda x, u: u, objective=objective
     )
-    assert with_fastest_search(problem.model).concave == concave
+    assert float64(with_fastest_search)(problem.model).concave == concave
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,10 @@ def test_only_the_stable_riccati_root_passes(root, offset, true):
         assert verdict.gap == pytest.approx(offset / quadratic, rel=0.05)
 
 
+def test_spike_does_not_hide_the_gaps_behind_its_range():
+    assert not verdict_on(hk.gallery.get("three-peaks").problem, lambda x: 1e6 * jnp.exp(-100 * x[0])).ok
+
+
 def test_cube_passes_and_its_reciprocal_does_not():
     problem = hk.gallery.get("cube-exit", dim=12).problem
     for sign in (1, -1):

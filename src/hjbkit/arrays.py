@@ -70,9 +70,20 @@ def least(rows: Array) -> Array:
 
 
 def first_largest(scores: Array) -> Array:
-    """`argmax` over the first axis. JAX's own fails on float64 inside a user's float32 `jit`."""
-    index = jax.lax.broadcasted_iota(np.int32, scores.shape, 0)
-    return jax.numpy.where(scores == scores.max(axis=0), index, len(scores) - 1).min(axis=0)
+    """`argmax` over the first axis. JAX's own fails on float64 inside a user's float32 `jit`.
+
+    Looking for the scores that equal their maximum would not do: XLA may compute them twice, with other rounding.
+    """
+
+    def better(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = (one[0] > other[0]) | ((one[0] == other[0]) & (one[1] < other[1])) | (other[0] != other[0])
+        return select(wins, one, other)
+
+    scores = jax.lax.stop_gradient(scores + 0.0)
+    pairs = scores, jax.lax.broadcasted_iota(np.int32, scores.shape, 0)
+    if len(scores) <= FEW_ROWS:
+        return functools.reduce(better, zip(*pairs, strict=True))[1]
+    return jax.lax.reduce(pairs, (np.array(-np.inf, scores.dtype), np.int32(len(scores) - 1)), better, [0])[1]
 
 
 def on_all_cores(function: Callable[[Any], T], jobs: Iterable[Any]) -> list[T]:

@@ -21,11 +21,14 @@ LANES, BLOCK = 128, 16
 MOST_STEPS = 30_000
 REMAINDER = 0.01
 """The share of the value's range that may be taken on trust at the end of the paths."""
+BUBBLE = 30
+"""How many times over the discounted value of what is left may grow."""
 
 
 class Outcome(NamedTuple):
     state: State
     earned: Array
+    turnover: Array  # all that was really paid, of either sign
     weight: Array  # the discount so far; zero once the path has ended
     event: Array
 
@@ -51,18 +54,19 @@ class Trial:
     def earn(self, starts: State, spread: float, key: Array, hopeless: float = -np.inf) -> Outcome:
         """Follow the policy until what is left is small against the value's `spread`, or the mean is `hopeless`."""
         zero, rate = np.zeros(len(starts.t)), float(self.model.discount_rate)
-        outcome = Outcome(starts, zero, zero + 1, zero.astype(int))
+        outcome = Outcome(starts, zero, zero, zero + 1, zero.astype(int))
+        most_rest = np.inf
         for block in itertools.count(1):
-            before, (outcome, rest) = (
-                outcome.earned,
-                jax.device_get(self._follow(self.model, self.tempo, outcome, key, block)),
-            )
-            pending = block * np.abs(outcome.earned - before).mean()
+            before = outcome.earned
+            outcome, rest = jax.device_get(self._follow(self.model, self.tempo, outcome, key, block))
+            pending, promised = block * np.abs(outcome.earned - before).mean(), np.abs(rest).mean()
             faded = outcome.weight.mean() < REMAINDER or (not rate and pending < 0.1 * REMAINDER * spread)
-            if faded and np.abs(rest).mean() <= REMAINDER * spread and not self.model.has("final"):
+            if faded and promised <= REMAINDER * spread and not self.model.has("final"):
                 break
             # A value that outgrows the discount is a bubble, which no path ever pays.
-            if outcome.weight.max() < 1e-9 or (block * BLOCK >= MOST_STEPS and not rate):
+            most_rest = most_rest if block > 1 else BUBBLE * (promised + spread)
+            is_bubble = promised > most_rest and not self.model.has("final")
+            if is_bubble or outcome.weight.max() < 1e-9 or (block * BLOCK >= MOST_STEPS and not rate):
                 return outcome
             if block * BLOCK >= MOST_STEPS or np.mean(outcome.earned + rest) < hopeless:
                 break
@@ -79,12 +83,16 @@ def _follow(
     """A block of steps, and what the value says is left after it."""
 
     def one_step(k: Array, outcome: Outcome) -> Outcome:
-        (state, earned, weight, _), step_key = outcome, jax.random.fold_in(key, block * BLOCK + k)
-        moved = advance(model, found, found.control, state, tempo, step_key).stride
-        end, gain = select(has_failed(moved.event), (state, 0), (moved.state, moved.reward))
-        after = Outcome(end, earned + weight * gain, weight * moved.discount, moved.event)
+        (state, earned, turnover, weight, _), step_key = outcome, jax.random.fold_in(key, block * BLOCK + k)
+        moved, luck, *_ = advance(model, found, found.control, state, tempo, step_key)
+
+        def paid(gain: Array, luck: Array) -> tuple[Array, Array]:
+            return earned + weight * gain, turnover + weight * jnp.abs(gain + luck)
+
+        end, gains = select(has_failed(moved.event), (state, (0, 0)), (moved.state, (moved.reward, luck)))
+        after = Outcome(end, *paid(*gains), weight * moved.discount, moved.event)
         if model.has("stop"):
-            stopped = Outcome(state, earned + weight * _stop_payoff(model, state), 0.0, step.Event.STOP.value)
+            stopped = Outcome(state, *paid(_stop_payoff(model, state), 0), 0.0, step.Event.STOP.value)
             after = select((found.stops(state) > 0) & (stopped.earned > -jnp.inf), stopped, after)
         return select(weight > 0, after, outcome)
 

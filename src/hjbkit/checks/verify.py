@@ -13,6 +13,7 @@ from hjbkit.problem.model import Model
 from hjbkit.problem.probing import describe, tabulate
 from hjbkit.problem.space import State
 from hjbkit.process.concavity import with_fastest_search
+from hjbkit.process.scales import scales
 from hjbkit.process.step import Event
 from hjbkit.process.stride import has_failed
 from hjbkit.solution.representation import Representation
@@ -80,7 +81,10 @@ def judge(model: Model, found: Representation, evaluated: bool, tol: float, seed
     starts, value, spread = _starts(model, found)
     trial, key = Trial(model, found, starts), jax.random.key(seed)
     outcome = _earnings(trial, starts, value, spread, key)
-    failed = has_failed(outcome.event).any(axis=1)
+    failed, spread = (
+        has_failed(outcome.event).any(axis=1),
+        min(spread, _widest_range(model, trial, starts, outcome)),
+    )
     shortfall, noise = value - outcome.earned.mean(axis=1), _standard_error(outcome.earned)
     # Sampling noise widens every gap. It is taken out, but never trusted to explain more than half.
     trust = np.sqrt(max(0.25, 1 - np.mean(noise**2) / (np.mean(shortfall**2) + 1e-300)))
@@ -157,6 +161,15 @@ def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key
         )
         if len(batches) >= MOST_BATCHES or not noise > max(0.7 * gap, 0.005 * spread):
             return outcome
+
+
+def _widest_range(model: Model, trial: Trial, starts: State, outcome: Outcome) -> float:
+    """More than the payoffs can explain. A false spike must not hide its gaps behind the range that it adds."""
+    lumps = np.hstack(
+        [*tabulate(model, ["exit", "stop", "final"], starts).values(), outcome.turnover.ravel()]
+    )
+    running = scales(model).payoff_size * trial.tempo.time_scale
+    return 4 * (np.abs(lumps[np.isfinite(lumps)]).max() + running) or np.inf
 
 
 def _standard_error(samples: np.ndarray) -> np.ndarray:

@@ -37,7 +37,9 @@ class Lookahead:
     schedule: Schedule
 
     @classmethod
-    def of(cls, model: Model, lattice: Lattice, table: PolicyTable, values: np.ndarray) -> "Lookahead":
+    def of(
+        cls, model: Model, lattice: Lattice, table: PolicyTable, values: np.ndarray, in_obstacle: Array
+    ) -> "Lookahead":
         both = np.array([table.controls, table.rivals])
         choices = np.asarray(model.choices) if not model.continuous else np.unique(np.hstack([*both]), axis=1)
         model, pairs = model.with_choices(choices), np.zeros((2, lattice.size), np.int32)
@@ -46,6 +48,9 @@ class Lookahead:
         sizes, finite = scales(model), values > -np.inf
         cautious = values - np.abs(lattice.bends(values)).sum(axis=0) / 4
         ruin = cautious.min(where=finite, initial=0) - 100 * window_spread(lattice, values)[1]
+        # The holds meet the obstacle itself, so its nodes need not scare off a path that skims it.
+        beside = -lattice.largest_near(np.where(in_obstacle, -np.inf, -cautious))
+        cautious = np.where(in_obstacle & (beside < np.inf), beside, cautious)
         cells = int(lattice.cells.max())
         schedule = Schedule.of(cells, sizes)
         first_step = schedule._replace(
@@ -68,7 +73,7 @@ class Lookahead:
             waiting, chosen = state
             rank = jnp.cumsum(waiting.astype(jnp.int32))
             wanted = jnp.minimum(np.arange(1, min(GROUP, lanes) + 1, dtype=np.int32), rank[-1])
-            group = first_largest(rank[:, None] >= wanted)
+            group = jnp.sum(rank[:, None] < wanted, axis=0, dtype=jnp.int32)
             decided = self._decide(y[:, group], best[group], rival[group])
             return waiting.at[group].set(False), chosen.at[group].set(decided)
 

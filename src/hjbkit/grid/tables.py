@@ -103,7 +103,8 @@ class Tables:
             if model is not None and model.has("policy"):
                 return jax.tree_util.Partial(_feedback, model)
             if model is not None and table.rivals is not None:
-                return Lookahead.of(model, self.lattice, table, self.surface.values)
+                in_obstacle = self.regions.get("obstacle", 1) <= 0
+                return Lookahead.of(model, self.lattice, table, self.surface.values, in_obstacle)
             lookup = _compilable(self._controls)
             if model is not None and self._needs_model:
                 return Shielded(lookup, model, jax.device_put(scales(model).crossing_time))

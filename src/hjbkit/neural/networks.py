@@ -31,13 +31,15 @@ class ValueNetwork(eqx.Module):
 
     @classmethod
     def new(
-        cls, space: Space, inputs: int, ridges: np.ndarray, random: np.random.Generator
+        cls, space: Space, inputs: int, noisy: bool, ridges: np.ndarray, random: np.random.Generator
     ) -> "ValueNetwork":
         wide, deep = int(np.clip(32 * np.ceil(inputs / 13), 64, 512)), 64
         sides, axes, _ = space.faces("exit").nonzero()
         faces = np.zeros((len(axes), inputs + 1))
         faces[np.arange(len(axes)), axes], faces[:, -1] = 2 * sides - 1, -1
-        features = 2 * inputs + bool(len(faces)) + len(faces) * (len(faces) <= FEW_FACES)
+        # Noise rounds a root off, and would be thrown about by its curvature.
+        roots = len(faces) * (len(faces) <= FEW_FACES and not noisy)
+        features = 2 * inputs + bool(len(faces)) + roots
 
         def layer(outputs: int, inputs: int, gain: float) -> np.ndarray:
             return np.hstack(
@@ -68,8 +70,8 @@ class ValueNetwork(eqx.Module):
             gains, offsets = self.face_gains.reshape(2, -1)
             softness = 0.03 * jnp.exp(3 * self.sharpness)
             nearest = softness * jax.nn.logsumexp((nearness * jnp.exp(gains) + 0.3 * offsets) / softness)
-            features.append(3 * nearest + 1)
-            if len(self.faces) <= FEW_FACES:
+            features.append(3 * nearest.reshape(1) + 1)
+            if self.first.shape[1] - 1 > sum(map(len, features)):
                 features.append(2 * jnp.sqrt(jnp.maximum(1e-3 - nearness, 1e-9)) - 2)
         seen = jnp.concatenate(features)
         ridges = jax.nn.silu(_affine(self.first, seen))

@@ -70,11 +70,12 @@ class ResidualGradient(KnownKeywords):
         with showing_progress("Training"):
             for done in range(0, self.steps, per_call):
                 samples = training_states(model, self.boundary_share, per_call * self.batch, random)
-                weights, moments, loss = _descend(
-                    optimizer, per_call, critic, moments, samples, self.steps - done
-                )
+                descend = functools.partial(_descend, optimizer, per_call, critic, moments, samples)
+                if not done:
+                    most_loss = 1e12 * (descend(1)[2] + scales(model).payoff_size ** 2)
+                weights, moments, loss = descend(self.steps - done)
                 critic = replace(critic, weights=weights)
-                if not all(np.isfinite(part).all() for part in (loss, *weights)) or loss > 1e100:
+                if not all(np.isfinite(part).all() for part in (loss, *weights)) or loss > most_loss:
                     raise ConvergenceError(
                         f"Training diverged within {min(done + per_call, self.steps):,} steps. Lower `learning_rate`."
                     )

@@ -91,7 +91,9 @@ class Neural(KnownKeywords):
         inputs, random = count_inputs(space, timed), np.random.default_rng(self.seed)
         if self.network is None:
             skeleton, weights = Skeleton.of(
-                ValueNetwork.new(space, inputs, ridge_directions(model, random), random)
+                ValueNetwork.new(
+                    space, inputs, model.has("diffusion"), ridge_directions(model, random), random
+                )
             )
         else:
             skeleton, weights = split_users_network(self.network, inputs)

@@ -10,6 +10,8 @@ import numpy as np
 from hjbkit.arrays import Array, select
 
 MOST_ROUNDS = 60
+PINNED = 1e100
+"""The stiffness of a control that presses on its bound."""
 PRECISION = 1e-8
 """The gain still in prospect at which to stop, as a share of the gain so far."""
 
@@ -44,7 +46,7 @@ def ascend(
             return slope - pressure * point, pressure + 1e-4 * jnp.linalg.norm(slope, axis=0) / high
         pinned = ((point <= low) & (slope <= 0)) | ((point >= high) & (slope >= 0))
         reach = jnp.where(jnp.isfinite(high - low), high - low, 1e6 * (jnp.abs(point) + 1))
-        return jnp.where(pinned, 0, slope), jnp.where(pinned, 1e100, 1e-3 * jnp.abs(slope) / reach)
+        return jnp.where(pinned, 0, slope), jnp.where(pinned, PINNED, 1e-3 * jnp.abs(slope) / reach)
 
     def allowed(point: Array) -> Array:
         if in_ball:
@@ -56,15 +58,16 @@ def ascend(
         round_, climb = state
         pull, edge = unblocked(climb.point, climb.slope)
         move, stiffness = _newton_step(lambda point: evaluate(point)[1], climb.point, pull, edge + 1e-300)
-        point = allowed(climb.point + climb.damping * move)
+        move = jnp.where(edge < PINNED, climb.damping * move, 0)
+        point = allowed(climb.point + move)
         value, slope = evaluate(point)
         better = (value > climb.value) & jnp.isfinite(slope).all(axis=0)
         gained = climb.gained + jnp.where(better & (climb.value > -1e199), value - climb.value, 0)
-        pull, new_edge = unblocked(point, slope)
+        new_pull, new_edge = unblocked(point, slope)
         prospect = jnp.where(
             better,
-            jnp.sum(pull**2 / (stiffness + new_edge + 1e-300), axis=0),
-            jnp.sum(climb.slope * (point - climb.point), axis=0),
+            jnp.sum(new_pull**2 / (stiffness + new_edge + 1e-300), axis=0),
+            jnp.sum(pull * move, axis=0),
         )
         going = ~(prospect <= PRECISION * gained + 1e-14 * jnp.abs(climb.value)) & (climb.damping > 1e-12)
         moved = _Climb(point, value, slope, jnp.minimum(4 * climb.damping, 1), gained, going)

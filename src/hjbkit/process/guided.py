@@ -32,6 +32,7 @@ class Tempo(NamedTuple):
 
 class Leg(NamedTuple):
     stride: Stride  # with the luck taken out of its reward
+    luck: Array
     u: Array
     dt: Array
     pace: Array
@@ -79,4 +80,4 @@ def advance(
         surprise = (regimes[:, None] == moved.state.regime) - chance.switch_chances(now, state.y, u, dt)
         luck += total(surprise * gains)
     luck = jnp.exp(-model.discount_rate * dt) * jnp.where(jnp.isfinite(luck), luck, 0)
-    return Leg(moved._replace(reward=moved.reward - luck), u, dt, speed, tilt)
+    return Leg(moved._replace(reward=moved.reward - luck), luck, u, dt, speed, tilt)
