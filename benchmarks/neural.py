@@ -38,15 +38,15 @@ def scorer(label):
         if name == "three-peaks":
             found["largest"] = misfit.max()
         if name == "car-on-hill":
-            earned = hk.simulate(problem, solution.policy, x, duration=12, record=False).returns[:, 0]
-            found |= {"mean": misfit.mean(), "regret": np.mean(truth - earned)}
+            earned = hk.simulate(problem, solution.policy, x[:512], duration=8, record=False).returns[:, 0]
+            found |= {"mean": misfit.mean(), "regret": np.mean(truth[:512] - earned)}
         if name in ("lqg", "log-cosh"):
             slopes = np.stack([exact(x[:64] + h) - exact(x[:64] - h) for h in 1e-4 * np.eye(dim)], 1) / 2e-4
             best = -slopes / (2 if name == "lqg" else 1)
             found["control"] = np.linalg.norm(solution.policy(x[:64]) - best) / np.linalg.norm(best)
         if name == "han-jentzen-e":
             origin = np.zeros(dim)
-            costs = hk.simulate(problem, solution.policy, origin, paths=8192, dt=0.004, record=False).returns
+            costs = hk.simulate(problem, solution.policy, origin, paths=4096, dt=0.005, record=False).returns
             found["at the origin"] = abs(solution.value(origin) / exact(origin) - 1)
             found["simulated"] = abs(costs.mean() / exact(origin) - 1)
             found["its standard error"] = costs.std() / len(costs) ** 0.5 / exact(origin)

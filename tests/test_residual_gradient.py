@@ -8,8 +8,6 @@ from hjbkit.neural.residual_gradient import squared_residual, training_states
 from hjbkit.papers.munos1999.experiments import generalised_solution
 from hjbkit.problem.space import State
 
-ADAM = optax.adam(optax.cosine_decay_schedule(2e-2, 5000, 0.01))
-
 
 def papers_gradient(problem, inputs, outputs, x):
     """Section 3, with the bias as the last input weight. Also says which of its two rules applies."""
@@ -53,10 +51,7 @@ def test_boundary_share():
 
 def test_it_finds_the_false_solution_and_says_so(tmp_path):
     problem, x = hk.gallery.get("three-peaks").problem, np.linspace(0, 1, 201)
-    runs = [
-        hk.solve(problem, hk.ResidualGradient(steps=5000, seed=k, optimizer=ADAM, batch=64)) for k in range(3)
-    ]
-    solution = min(runs, key=lambda run: np.abs(run.value(x) - generalised_solution([x])).max())
+    solution = hk.solve(problem, hk.ResidualGradient())
     assert np.abs(solution.value(x) - generalised_solution([x])).max() < 0.05
     assert np.median(np.abs(solution.residual(x))) < 0.02
     assert solution.report.verified is False
@@ -67,7 +62,8 @@ def test_it_finds_the_false_solution_and_says_so(tmp_path):
 
 def test_with_enough_noise_it_finds_the_value():
     problem, x = hk.gallery.get("three-peaks").problem.replace(diffusion=1.0), np.linspace(0, 1, 201)
-    solution = hk.solve(problem, hk.ResidualGradient(steps=5000, optimizer=ADAM, batch=64))
+    adam = optax.adam(optax.cosine_decay_schedule(2e-2, 20_000, 0.01))
+    solution = hk.solve(problem, hk.ResidualGradient(steps=20_000, optimizer=adam, batch=64))
     assert np.abs(solution.value(x) - hk.solve(problem).value(x)).max() < 0.01
 
 

@@ -97,6 +97,13 @@ def on_all_cores(function: Callable[[Any], T], jobs: Iterable[Any]) -> list[T]:
         pool.shutdown(wait=False, cancel_futures=True)  # an error or Ctrl-C waits for no job
 
 
+def in_background(function: Callable[..., Any], *arguments: Any) -> None:
+    """For work that only fills caches, so that its result and its errors can be dropped."""
+    pool = ThreadPoolExecutor(1)
+    pool.submit(float64(function), *arguments)
+    pool.shutdown(wait=False)
+
+
 def chunks(count: int, lanes: int | None = None) -> list[tuple[np.ndarray, int]]:
     """Split range(count) into equal runs of indices, each with the number of them that are not filler."""
     lanes = lanes or (FEW_LANES if count <= 8 * FEW_LANES else MANY_LANES)

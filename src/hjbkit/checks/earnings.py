@@ -10,6 +10,7 @@ import numpy as np
 
 from hjbkit.arrays import Array, hot_loop, select
 from hjbkit.problem.model import Model
+from hjbkit.problem.probing import scattered
 from hjbkit.problem.space import State
 from hjbkit.process import step
 from hjbkit.process.guided import Tempo, advance, pace, typical_time
@@ -23,6 +24,8 @@ REMAINDER = 0.01
 """The share of the value's range that may be taken on trust at the end of the paths."""
 BUBBLE = 30
 """How many times over the discounted value of what is left may grow."""
+PATIENCE = 10
+"""After how many time scales a lull in undiscounted payments counts as their end."""
 
 
 class Outcome(NamedTuple):
@@ -36,10 +39,8 @@ class Outcome(NamedTuple):
 class Trial:
     """The compiled experiments on one solution."""
 
-    def __init__(self, model: Model, found: Any, starts: State, haste: float = 1.0) -> None:
-        self.model = model
-        rates = _pace(model, starts, found.control(starts))
-        time_scale = typical_time(np.asarray(rates), 1.0)
+    def __init__(self, model: Model, found: Any, time_scale: float, haste: float = 1.0) -> None:
+        self.model, self.found = model, found
         abrupt = model.has("stop") or step.has_boundaries(model)
         share = (0.02 if abrupt else 0.05) if model.random else 0.01
         self.tempo = Tempo(np.float64(time_scale), np.float64(haste * share))
@@ -60,7 +61,12 @@ class Trial:
             before = outcome.earned
             outcome, rest = jax.device_get(self._follow(self.model, self.tempo, outcome, key, block))
             pending, promised = block * np.abs(outcome.earned - before).mean(), np.abs(rest).mean()
-            faded = outcome.weight.mean() < REMAINDER or (not rate and pending < 0.1 * REMAINDER * spread)
+            ceased = not rate and pending < 0.1 * REMAINDER * spread
+            faded = ceased or outcome.weight.mean() < REMAINDER
+            if ceased and self.model.is_endless:  # a small offset would pass for what is left
+                if block * BLOCK * self.tempo.share > PATIENCE:
+                    return outcome
+                continue
             if faded and promised <= REMAINDER * spread and not self.model.has("final"):
                 break
             # A value that outgrows the discount is a bubble, which no path ever pays.
@@ -72,9 +78,10 @@ class Trial:
                 break
         return outcome._replace(earned=outcome.earned + rest)
 
-    def probe(self, starts: State, paths: int, key: Array) -> np.ndarray:
+    def probe(self, starts: State, key: Array) -> np.ndarray:
         """The returns of other plans, (plans, starts, paths)."""
-        return np.asarray(self._probe(self.model, self.tempo, starts, np.zeros(paths), key))
+        paths = np.zeros(16 if self.model.random else 1)
+        return np.asarray(self._probe(self.model, self.tempo, starts, paths, key))
 
 
 def _follow(
@@ -116,6 +123,12 @@ def _stop_payoff(model: Model, state: State) -> Array:
 
 
 _EXPERIMENTS = [(plain, hot_loop(plain)) for plain in (_follow, _probe)]
+
+
+def time_scale_of(model: Model, found: Any) -> float:
+    """How long the policy typically takes to move the state."""
+    starts = scattered(model, model.space.sample(LANES))
+    return typical_time(np.asarray(_pace(model, starts, found.control(starts))), 1.0)
 
 
 @jax.jit

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from hjbkit.arrays import float64, on_all_cores
-from hjbkit.checks.earnings import LANES, Outcome, Trial
+from hjbkit.checks.earnings import LANES, Outcome, Trial, time_scale_of
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_count, as_positive
 from hjbkit.problem.model import Model
@@ -74,12 +74,21 @@ def verify(solution: Solution, *, tol: float = TOLERANCE, seed: int = 0) -> Verd
         as_positive("`tol`", tol),
         as_count("`seed`", seed, 0),
     )
-    return judge(with_fastest_search(model), solution.representation, solution.evaluated, tol, seed)
+    model, found = with_fastest_search(model), solution.representation
+    return judge(Trial(model, found, time_scale_of(model, found)), solution.evaluated, tol, seed)
 
 
-def judge(model: Model, found: Representation, evaluated: bool, tol: float, seed: int) -> Verdict:
-    starts, value, spread = _starts(model, found)
-    trial, key = Trial(model, found, starts), jax.random.key(seed)
+def rehearse(trial: Trial, evaluated: bool) -> None:
+    """Compile what `judge` will need."""
+    (starts, _, spread), key = _starts(trial.model, trial.found), jax.random.key(0)
+    trial.earn(_batches_of(trial.model, starts)[0], spread, key, hopeless=np.inf)
+    if not evaluated:
+        trial.probe(starts, key)
+
+
+def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
+    model, key = trial.model, jax.random.key(seed)
+    starts, value, spread = _starts(model, trial.found)
     outcome = _earnings(trial, starts, value, spread, key)
     failed, spread = (
         has_failed(outcome.event).any(axis=1),
@@ -91,7 +100,7 @@ def judge(model: Model, found: Representation, evaluated: bool, tol: float, seed
     unearned = np.where(failed, spread, np.nan_to_num(np.abs(shortfall) * trust, nan=spread, posinf=spread))
     beaten = np.zeros_like(value)
     if not evaluated:
-        returns = trial.probe(starts, 16 if model.random else 1, key)
+        returns = trial.probe(starts, key)
         known = np.isfinite(returns).all(axis=-1)
         returns = np.where(known[..., None], returns, 0)
         beaten = (
@@ -141,16 +150,14 @@ def _starts(model: Model, found: Representation) -> tuple[State, np.ndarray, flo
 
 def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key: jax.Array) -> Outcome:
     """Outcomes (starts, paths), with more paths for as long as their noise hides the gap."""
+    groups = _batches_of(trial.model, starts)
     if not trial.model.random:
-        parts = on_all_cores(
-            lambda k: trial.earn(starts.take(slice(k, k + LANES)), spread, key), range(0, STARTS, LANES)
-        )
+        parts = on_all_cores(lambda group: trial.earn(group, spread, key), groups)
         return jax.tree.map(lambda *fields: np.concatenate(fields, axis=-1)[..., None], *parts)
-    lanes = starts.take(np.arange(len(value)).repeat(PATHS))
     batches: list[Outcome] = []
     while True:
         numbers = range(len(batches), max(2, 2 * len(batches)))
-        batches += on_all_cores(lambda k: trial.earn(lanes, spread, jax.random.fold_in(key, k)), numbers)
+        batches += on_all_cores(lambda k: trial.earn(groups[0], spread, jax.random.fold_in(key, k)), numbers)
         outcome = jax.tree.map(
             lambda *parts: np.concatenate([p.reshape(*p.shape[:-1], -1, PATHS) for p in parts], axis=-1),
             *batches,
@@ -161,6 +168,12 @@ def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key
         )
         if len(batches) >= MOST_BATCHES or not noise > max(0.7 * gap, 0.005 * spread):
             return outcome
+
+
+def _batches_of(model: Model, starts: State) -> list[State]:
+    if model.random:
+        return [starts.take(np.arange(RANDOM_STARTS).repeat(PATHS))]
+    return [starts.take(slice(k, k + LANES)) for k in range(0, STARTS, LANES)]
 
 
 def _widest_range(model: Model, trial: Trial, starts: State, outcome: Outcome) -> float:

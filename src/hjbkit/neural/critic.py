@@ -51,10 +51,8 @@ class Critic(Smooth):
 
     @property
     def has_free_level(self) -> bool:
-        """Whether the process never ends, so that only the discount ties down a constant added to the value."""
-        model = self.model
-        ends = any(map(model.has, ("target", "stop", "final"))) or self.space.faces("exit").any()
-        return bool(not ends and model.discount_rate > 0 and self.units.bend < 1)
+        """Whether only the discount, or rest, ties down a constant added to the value."""
+        return bool(self.model.is_endless and self.units.bend < 1)
 
     @query
     def value(self, state: State) -> Array:

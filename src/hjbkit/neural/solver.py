@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.checks.verify import TOLERANCE
+from hjbkit.arrays import in_background
+from hjbkit.checks.verify import TOLERANCE, Verdict, rehearse
 from hjbkit.errors import AccuracyError, ProblemError
 from hjbkit.neural.checkpoint import Checkpoint
 from hjbkit.neural.critic import Critic, count_inputs
 from hjbkit.neural.networks import ValueNetwork
 from hjbkit.neural.ridges import ridge_directions
 from hjbkit.neural.skeleton import Skeleton, split_users_network
-from hjbkit.neural.trained import examined
+from hjbkit.neural.trained import examined, trial_of
 from hjbkit.neural.training import Training
 from hjbkit.neural.units import Units
 from hjbkit.problem.arguments import KnownKeywords, as_count, as_positive
@@ -59,6 +60,8 @@ class Neural(KnownKeywords):
         began = time.perf_counter()
         with showing_progress("Training") if self.progress else contextlib.nullcontext():
             training = self._training(with_fastest_search(model))
+            # Training keeps one core busy, and the next has time to compile the verification.
+            in_background(rehearse, trial_of(problem, training.blank), model.has("policy"))
             if self.checkpoint is None:
                 progress = training.run(training.start(), began + self.seconds, lambda _: None)
             else:
@@ -68,12 +71,10 @@ class Neural(KnownKeywords):
             method = f"neural, {progress.schedule.rounds} rounds" + ", cut short by `seconds`" * hurried
             critic, report = training.critic(progress), Report(method, 0, 0, 0)
             solution, verdict = examined(problem, critic, report, self.tol, began)
-            offset = abs(verdict.excess) > 0.8 * verdict.gaps.mean() and not verdict.failed_share
-            if critic.has_free_level and offset and verdict.gap > 0.003:  # the level changes no control
-                critic = replace(
-                    critic, units=critic.units._replace(shift=critic.units.shift - verdict.excess)
-                )
-                solution, verdict = examined(problem, critic, report, self.tol, began, seed=1)
+            if critic.has_free_level and _is_offset(verdict):  # the level changes no control
+                units = critic.units._replace(shift=critic.units.shift - verdict.excess)
+                shifted = examined(problem, replace(critic, units=units), report, self.tol, began, seed=1)
+                solution, verdict = shifted if shifted[1].gap < verdict.gap else (solution, verdict)
         if verdict.ok:
             return solution
         if verdict.failed_share > self.tol / 2:
@@ -99,3 +100,8 @@ class Neural(KnownKeywords):
             skeleton, weights = split_users_network(self.network, inputs)
         blank = Critic(weights, Units.guess(model, sizes), space, model.horizon, model, skeleton, timed)
         return Training.of(blank, sizes, self.seed)
+
+
+def _is_offset(verdict: Verdict) -> bool:
+    """Whether the value misses what its policy earns mostly by a constant."""
+    return abs(verdict.excess) > 0.6 * verdict.gaps.mean() and verdict.gap > 3e-4 and not verdict.failed_share

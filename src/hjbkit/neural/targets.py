@@ -78,7 +78,7 @@ def gather(
         return mixed, (value, gradient)
 
     ends, rows = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
-    probed = _probe(critic, rows.state, tempo, probe_key) if model.is_steered and not model.random else None
+    probed = _probe(critic, rows, tempo, probe_key) if model.is_steered and not model.random else None
     lowest, highest = _possible_values(model, rows)
     slack = 0.1 * critic.units.scale  # or errors about a value at the bound would be cut on one side only
     possible = lowest - slack, highest + slack
@@ -131,9 +131,10 @@ def _one_step_back(
         return select(where, (payoff, None if gradient is None else slope), (value, gradient))
 
     if not model.has("final"):  # without a discount, only rest ties the value down
-        still = jnp.abs((moved.state.y - state.y) / model.space.width).max(axis=0) < 0.01 * tempo.share
         idle = (jnp.abs(moved.reward) <= idle_payoff * moved.duration) & (moved.event == 0)
-        value, gradient = settled((model.discount_rate == 0) & still & idle, 0.0, jnp.nan)
+        value, gradient = settled(
+            (model.discount_rate == 0) & _is_still(model, row, tempo) & idle, 0.0, jnp.nan
+        )
     if model.has("stop"):
         payoff, pull_back = jax.vjp(lambda y: model.payoff("stop", y), state.y)
         stops = critic.stops(state) if model.has("stop rule") else payoff > value
@@ -153,13 +154,26 @@ def _costate(model: Model, row: _Row, slope_ahead: Array) -> Array:
     return jax.grad(outcome)(row.state.y) - fade * leg.tilt
 
 
-def _probe(critic: Critic, states: State, tempo: Tempo, key: Array) -> Array:
-    """The best probe from the states of the probed steps, (steps, lanes); -inf at the others."""
-    model, lanes = critic.model, states.t.shape[-1]
+def _is_still(model: Model, row: _Row, tempo: Tempo) -> Array:
+    moved = row.leg.stride
+    near = jnp.abs((moved.state.y - row.state.y) / model.space.width).max(axis=0) < 0.01 * tempo.share
+    return near & (moved.event == 0) & (not model.has("final"))
+
+
+def _probe(critic: Critic, rows: _Row, tempo: Tempo, key: Array) -> Array:
+    """The best probe from the state of each step, (steps, lanes); -inf where none is known."""
+    model, states, lanes = critic.model, rows.state, rows.state.t.shape[-1]
     chosen = jax.tree.map(lambda field: _side_by_side(field[PROBED]), states)
     controls = rival_controls(model, critic, chosen, tempo.time_scale, key)
     returns = jax.lax.map(lambda u: probe_returns(model, critic, chosen, u, tempo.time_scale, key), controls)
-    return jnp.full((STEPS, lanes), -jnp.inf).at[PROBED].set(returns.max(axis=(0, 1)).reshape(-1, lanes))
+    best = jnp.full((STEPS, lanes), -jnp.inf).at[PROBED].set(returns.max(axis=(0, 1)).reshape(-1, lanes))
+
+    def share(later: Array, step: tuple[_Row, Array]) -> tuple[Array, Array]:
+        """A stalled path could have taken the probe at once. Charging it for the wait would keep up the trap."""
+        found = jnp.where(_is_still(model, step[0], tempo), jnp.maximum(step[1], later), step[1])
+        return found, found
+
+    return jax.lax.scan(share, best[-1], (rows, best), reverse=True)[1]
 
 
 def _side_by_side(by_step: Array) -> Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.arrays import Array, first_largest
+from hjbkit.checks.earnings import Trial
 from hjbkit.checks.verify import Verdict, judge
 from hjbkit.errors import ProblemError
 from hjbkit.neural.critic import Critic, count_inputs
@@ -49,7 +50,7 @@ class Sample(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Trained(Critic):
-    errors: Sample | None
+    errors: Sample
     obstacle: Sample | None  # its function, which outlines it when the model's code is missing
 
     kind = "network"
@@ -70,7 +71,6 @@ class Trained(Critic):
     @query
     def error(self, state: State) -> Array:
         """The gaps of nearby starts, and at least half the mean one."""
-        assert self.errors is not None
         distances = jnp.maximum(self.errors.distances(self.space, state.y), 0)
         nearness = (distances + self.errors.values.size ** (-2 / self.space.dim)) ** -2.0
         error = jnp.maximum(
@@ -116,9 +116,8 @@ class Trained(Critic):
         numbers = Units(
             *(stored[name] if stored[name].ndim > 1 else stored[name].reshape(()) for name in Units._fields)
         )
-        samples = (
-            Sample(stored[f"{n}_states"], stored[n]) if n in stored else None for n in ("error", "obstacle")
-        )
+        errors = Sample(stored["error_states"], stored["error"])
+        obstacle = Sample(stored["obstacle_states"], stored["obstacle"]) if "obstacle" in stored else None
         found = cls(
             weights,
             numbers,
@@ -127,7 +126,8 @@ class Trained(Critic):
             model and with_fastest_search(model),
             skeleton,
             timed,
-            *samples,
+            errors,
+            obstacle,
         )
         fits = [w.shape for w in given] == [w.shape for w in weights]
         if not (fits and np.allclose(found._probe_outputs(), stored["probe_outputs"], rtol=1e-2, atol=1e-3)):
@@ -141,6 +141,12 @@ class Trained(Critic):
         return np.asarray(jax.jit(Skeleton.apply, static_argnums=0)(self.skeleton, self.weights, inputs))
 
 
+def trial_of(problem: Problem, critic: Critic) -> Trial:
+    return Trial(
+        problem.model if critic.model.has("policy") else critic.model, critic, critic.units.time_scale
+    )
+
+
 def examined(
     problem: Problem, critic: Critic, report: Report, tol: float, began: float, seed: int = 0
 ) -> tuple[Solution, Verdict]:
@@ -151,9 +157,8 @@ def examined(
         state = State.of(problem.space.sample(4096))
         obstacle = Sample(state.y, tabulate(model, ["obstacle"], state)["obstacle"])
     parts = {field.name: getattr(critic, field.name) for field in dataclasses.fields(critic)}
-    found = Trained(**parts, errors=None, obstacle=obstacle)
-    verdict = judge(problem.model if model.has("policy") else model, found, model.has("policy"), tol, seed)
-    found = dataclasses.replace(found, errors=Sample(verdict.starts.y, MARGIN * verdict.gaps))
+    verdict = judge(trial_of(problem, critic), model.has("policy"), tol, seed)
+    found = Trained(**parts, errors=Sample(verdict.starts.y, MARGIN * verdict.gaps), obstacle=obstacle)
     report = dataclasses.replace(
         report,
         size=sum(weight.size for weight in critic.weights),

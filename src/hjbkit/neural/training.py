@@ -124,7 +124,7 @@ class Training:
         closed = (
             BLOCK * MEAN_STEPS * float(model.discount_rate) * self._tempo(progress).share * units.time_scale
         )
-        if not (self.critic(progress).has_free_level and closed < 0.5):
+        if not (self.critic(progress).has_free_level and 0 < closed < 0.5):
             return progress
         leap = 0.7 * schedule.change.mean() * (1 / closed - 1)
         return progress._replace(

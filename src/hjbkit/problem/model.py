@@ -68,6 +68,10 @@ class Model:
         return self.has("diffusion") or self.has("regimes")
 
     @property
+    def is_endless(self) -> bool:
+        return not (any(map(self.has, ("target", "stop", "final"))) or self.space.faces("exit").any())
+
+    @property
     def has_moving_bounds(self) -> bool:
         return any(
             function.varies for name, function in self.functions.items() if name.startswith("controls.")
