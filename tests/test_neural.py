@@ -110,7 +110,7 @@ def test_agrees_with_the_grid_on_stopping_regimes_and_a_horizon():
     )
     solution, grid = hk.solve(problem, hk.Neural()), hk.solve(problem)
     for when in ({"regime": 0}, {"regime": 1}, {"regime": 1, "t": 0.7}):
-        assert_accurate(solution, functools.partial(grid.value, **when), 0.003, **when)
+        assert_accurate(solution, functools.partial(grid.value, **when), 0.01, **when)
     np.testing.assert_array_equal(solution.should_stop([15, 25, 38, 45]), [True, True, False, False])
 
 

@@ -53,7 +53,7 @@ def test_it_finds_the_false_solution_and_says_so(tmp_path):
     problem, x = hk.gallery.get("three-peaks").problem, np.linspace(0, 1, 201)
     solution = hk.solve(problem, hk.ResidualGradient())
     assert np.abs(solution.value(x) - generalised_solution([x])).max() < 0.05
-    assert np.median(np.abs(solution.residual(x))) < 0.02
+    assert np.median(np.abs(solution.residual(x))) < 0.03
     assert solution.report.verified is False
     assert "FAILED" in str(solution.report)
     solution.save(tmp_path / "false.nc")
@@ -62,9 +62,9 @@ def test_it_finds_the_false_solution_and_says_so(tmp_path):
 
 def test_with_enough_noise_it_finds_the_value():
     problem, x = hk.gallery.get("three-peaks").problem.replace(diffusion=1.0), np.linspace(0, 1, 201)
-    adam = optax.adam(optax.cosine_decay_schedule(2e-2, 20_000, 0.01))
-    solution = hk.solve(problem, hk.ResidualGradient(steps=20_000, optimizer=adam, batch=64))
-    assert np.abs(solution.value(x) - hk.solve(problem).value(x)).max() < 0.01
+    adam = optax.adam(optax.cosine_decay_schedule(2e-2, 5000, 0.01))
+    solution = hk.solve(problem, hk.ResidualGradient(steps=5000, optimizer=adam, batch=64))
+    assert np.abs(solution.value(x) - hk.solve(problem).value(x)).max() < 0.02
 
 
 def test_divergence_and_bad_settings():

@@ -13,6 +13,7 @@ from hjbkit.neural.skeleton import Skeleton
 from hjbkit.neural.units import Units
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import Space, State
+from hjbkit.process.cliffs import clear_of_cliffs
 from hjbkit.process.guided import paces
 from hjbkit.solution.residual import Jet, going_on, greedy
 from hjbkit.solution.smooth import Smooth, query
@@ -68,12 +69,11 @@ class Critic(Smooth):
 
     @query
     def control(self, state: State) -> Array:
-        u = self.greedy(state)
-        return (
-            with_endgame(self.model, state, u, self.smooth_value(state), self.units)
-            if has_endgame(self.model)
-            else u
+        model, units = self.model, self.units
+        u = clear_of_cliffs(
+            model, self.smooth_value, state, self.greedy(state), 0.15 * units.foresight * units.time_scale
         )
+        return with_endgame(model, state, u, self.smooth_value(state), units) if has_endgame(model) else u
 
     def greedy(self, state: State) -> Array:
         model, limit = self.model.at(state), self.units.pace_limit

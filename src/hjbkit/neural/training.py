@@ -54,7 +54,8 @@ class Training:
     def plan(self) -> Plan:
         model = self.blank.model
         switches = model.has("stop") or (model.is_steered and not model.continuous)
-        return GENTLE if self.with_gradients and not switches else ABRUPT
+        plan = GENTLE if self.with_gradients and not switches else ABRUPT
+        return plan._replace(fewest_blocks=max(plan.fewest_blocks, round(2.3 * np.log10(model.space.dim))))
 
     def start(self) -> Progress:
         weights, schedule = self.blank.weights, Schedule.start(len(self.watched.t))

@@ -25,7 +25,7 @@ class Units(NamedTuple):
     bend: Array
     time_scale: Array
     pace_limit: Array  # past which an unbounded control meets drag
-    foresight: Array  # how many time scales ahead the policy looks for an end of the process
+    foresight: Array  # how many time scales ahead the policy looks for an end of the process or a cliff
 
     @classmethod
     def guess(cls, model: Model, sizes: Scales) -> "Units":

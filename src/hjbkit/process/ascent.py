@@ -38,11 +38,14 @@ def ascend(
         value, pull_back = jax.vjp(function, point)
         return value, pull_back(jnp.ones_like(value))[0]
 
+    def pressed(point: Array, slope: Array) -> Array:
+        on_sphere = jnp.sum((point / high) ** 2, axis=0) > 1 - 1e-9
+        return jnp.where(on_sphere, jnp.maximum(jnp.sum(slope * point, axis=0), 0), 0) / high**2
+
     def unblocked(point: Array, slope: Array) -> tuple[Array, Array]:
         """The slope less what presses on the set's edge, and the curvature that the edge adds."""
         if in_ball:
-            on_sphere = jnp.sum((point / high) ** 2, axis=0) > 1 - 1e-9
-            pressure = jnp.where(on_sphere, jnp.maximum(jnp.sum(slope * point, axis=0), 0), 0) / high**2
+            pressure = pressed(point, slope)
             return slope - pressure * point, pressure + 1e-4 * jnp.linalg.norm(slope, axis=0) / high
         pinned = ((point <= low) & (slope <= 0)) | ((point >= high) & (slope >= 0))
         reach = jnp.where(jnp.isfinite(high - low), high - low, 1e6 * (jnp.abs(point) + 1))
@@ -57,7 +60,14 @@ def ascend(
     def newton(state: tuple[Array, _Climb]) -> tuple[Array, _Climb]:
         round_, climb = state
         pull, edge = unblocked(climb.point, climb.slope)
-        move, stiffness = _newton_step(lambda point: evaluate(point)[1], climb.point, pull, edge + 1e-300)
+        pulls = jnp.stack([pull, pressed(climb.point, climb.slope) * climb.point] if in_ball else [pull])
+        (move, *others), stiffness = _newton_step(
+            lambda point: evaluate(point)[1], climb.point, pulls, edge + 1e-300
+        )
+        for outward in others:  # a move along the sphere
+            move -= (
+                outward * jnp.sum(move * pulls[1], axis=0) / (jnp.sum(outward * pulls[1], axis=0) + 1e-300)
+            )
         move = jnp.where(edge < PINNED, climb.damping * move, 0)
         point = allowed(climb.point + move)
         value, slope = evaluate(point)
@@ -86,22 +96,22 @@ def ascend(
 
 
 def _newton_step(
-    slope: Callable[[Array], Array], point: Array, pull: Array, edge: Array
+    slope: Callable[[Array], Array], point: Array, pulls: Array, edge: Array
 ) -> tuple[Array, Array]:
-    """The step, and the size of the Hessian's diagonal. Two products show whether the diagonal is all of it."""
+    """The step for each pull, and the size of the Hessian's diagonal. Two products show whether the diagonal is all of it."""
     size, bend = len(point), jax.linearize(slope, point)[1]
     uneven = np.sqrt(np.arange(2.0, size + 2))[:, None]
     rows, others = bend(jnp.ones_like(point)), bend(uneven * jnp.ones_like(point)) / uneven
 
     def separately(diagonal: Array) -> tuple[Array, Array]:
-        return pull / (jnp.abs(diagonal) + edge), jnp.abs(diagonal)
+        return pulls / (jnp.abs(diagonal) + edge), jnp.abs(diagonal)
 
     def together() -> tuple[Array, Array]:
         hessian = jax.vmap(lambda unit: bend(unit[:, None] * jnp.ones_like(point)))(jnp.eye(size)).T
         fallback, diagonal = separately(jnp.diagonal(hessian, axis1=1, axis2=2).T)
         factor = jnp.linalg.cholesky(np.eye(size) * (edge + 1e-9 * diagonal).T[:, None] - hessian)
-        move = jax.scipy.linalg.cho_solve((factor, True), pull.T[..., None])[..., 0].T
-        return jnp.where(jnp.isfinite(move).all(axis=0), move, fallback), diagonal
+        move = jax.scipy.linalg.cho_solve((factor, True), pulls.T).T
+        return jnp.where(jnp.isfinite(move).all(axis=(0, 1)), move, fallback), diagonal
 
     return jax.lax.cond(
         jnp.any(jnp.abs(rows - others) > 1e-6 * jnp.abs(rows)), together, lambda: separately(rows)

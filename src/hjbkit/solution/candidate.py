@@ -6,18 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, first_largest
+from hjbkit.arrays import Array
 from hjbkit.errors import ProblemError
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import Space, State
-from hjbkit.process import step
-from hjbkit.process.hamiltonian import FEASIBLE, fence_at, hamiltonian, violation
+from hjbkit.process.cliffs import clear_of_cliffs
 from hjbkit.solution.representation import Variables
 from hjbkit.solution.residual import Jet, greedy
 from hjbkit.solution.smooth import Smooth, query
-
-FORESIGHT = 0.03
-"""For how many crossings of the window tied choices are held."""
 
 
 @jax.tree_util.register_dataclass
@@ -40,26 +36,8 @@ class Candidate(Smooth):
 
     @query
     def control(self, state: State) -> Array:
-        jet = Jet.for_choosing(self.model, self, state)
-        u = greedy(self.model, state, jet, self.crossing_time)
-        return u if self.model.continuous or self.model.has("diffusion") else self._untied(state, jet, u)
-
-    def _untied(self, state: State, jet: Jet, best: Array) -> Array:
-        """Of equally good choices, the best to hold. On a plateau, any other may chatter at its edge."""
-        model, y = self.model.at(state), state.y
-        dt = jnp.clip(model.horizon - state.t, 0, FORESIGHT * self.crossing_time)
-        local, fence = jet.local(model, y), fence_at(model, y, self.crossing_time)
-
-        def worth(u: Array) -> Array:
-            arc = step.flow(model, y, u, dt)[0]
-            end = State(self.space.confine(arc.end), state.t + dt, state.regime)
-            held = arc.reward + jnp.exp(-model.discount_rate * dt) * self.value(end)
-            tied = hamiltonian(model, y, u, local) == hamiltonian(model, y, best, local)
-            allowed = True if fence is None else violation(model, y, u, fence) <= FEASIBLE
-            return jnp.where(tied & allowed & ~jnp.isnan(held), held, -jnp.inf)
-
-        choices = jnp.concatenate([best[None], model.trials(y)])
-        return jnp.take_along_axis(choices, first_largest(jax.vmap(worth)(choices))[None, None], axis=0)[0]
+        u = greedy(self.model, state, Jet.for_choosing(self.model, self, state), self.crossing_time)
+        return clear_of_cliffs(self.model, self.value, state, u, 0.03 * self.crossing_time)
 
     @query
     def stops(self, state: State) -> Array:

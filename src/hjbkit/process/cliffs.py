@@ -1,0 +1,51 @@
+"""Keeping clear of a drop in the running payoff, which the Hamiltonian cannot see coming.
+
+On a plateau all controls are about equally good, and a greedy policy may slide to its edge and chatter there.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hjbkit.arrays import Array, first_largest
+from hjbkit.problem.model import Model
+from hjbkit.problem.space import State
+from hjbkit.process import step
+
+SHARES = np.linspace(0, 1, 9)
+
+
+def clear_of_cliffs(
+    model: Model, value: Callable[[State], Array], state: State, greedy: Array, dt: Array
+) -> Array:
+    """`greedy`, unless it meets a cliff within `dt` and another control is clearly better to hold."""
+    if model.has("diffusion") or not model.is_steered or not model.functions["running"].varies:
+        return greedy
+    model, y, dt = model.at(state), state.y, jnp.clip(model.horizon - state.t, 0, dt)
+
+    def along(u: Array) -> tuple[Array, Array]:
+        way = y + SHARES[:, None, None] * dt * model.drift(y, u)
+        return way, jax.vmap(model.running, (0, None))(way, u)
+
+    def worth(u: Array) -> Array:
+        way, running = along(u)
+        end = State(model.space.confine(way[-1]), state.t + dt, state.regime)
+        held = step.annuity(model, dt) * jnp.trapezoid(running, SHARES, axis=0)
+        held += jnp.exp(-model.discount_rate * dt) * value(end)
+        free = (jax.vmap(step.event_at, (None, 0))(model, way) == 0).all(axis=0)
+        return jnp.where(free & ~jnp.isnan(held), held, -jnp.inf)
+
+    changes = jnp.diff(along(greedy)[1], axis=0)
+    drop = -changes.min(axis=0)
+    at_cliff = drop > 0.8 * jnp.abs(changes).sum(axis=0)
+
+    def decide() -> Array:
+        controls = jnp.concatenate([greedy[None], model.trials(y)])
+        # The benefit of the doubt about where the drop lies goes to the greedy control.
+        worths = jax.vmap(worth)(controls).at[0].add(drop * dt * SHARES[1])
+        best = jnp.take_along_axis(controls, first_largest(worths)[None, None], axis=0)[0]
+        return jnp.where(at_cliff & (worths[0] > -jnp.inf), best, greedy)
+
+    return jax.lax.cond(at_cliff.any(), decide, lambda: greedy)
