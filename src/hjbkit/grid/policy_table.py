@@ -19,7 +19,7 @@ TIE = 1e-6
 
 def commitment(cells: int) -> float:
     """The share of a window crossing for which the policy expects its control to be held."""
-    return min(1 / 450, 2.5 / cells)
+    return min(1 / 400, 2.5 / cells)
 
 
 class PolicyTable(NamedTuple):

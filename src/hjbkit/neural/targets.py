@@ -22,6 +22,8 @@ MEAN_STEPS = sum(1 - LAMBDA**k for k in range(1, STEPS + 1)) / (1 - LAMBDA) / ST
 """How far a target looks ahead."""
 PROBED = np.array([0, STEPS // 2 - 1, STEPS - 1])
 """The steps from which probes start. The steps before them inherit what they find."""
+RIPPLE = 0.01
+"""A gain, in scales, that may be no more than the network's error."""
 RUIN = 3.0
 """Breaking a constraint is valued at this many scales below the mean value."""
 
@@ -170,7 +172,8 @@ def _probe(critic: Critic, rows: _Row, tempo: Tempo, key: Array) -> Array:
 
     def share(later: Array, step: tuple[_Row, Array]) -> tuple[Array, Array]:
         """A stalled path could have taken the probe at once. Charging it for the wait would keep up the trap."""
-        found = jnp.where(_is_still(model, step[0], tempo), jnp.maximum(step[1], later), step[1])
+        trapped = _is_still(model, step[0], tempo) & (later > step[0].value + RIPPLE * critic.units.scale)
+        found = jnp.where(trapped, jnp.maximum(step[1], later), step[1])
         return found, found
 
     return jax.lax.scan(share, best[-1], (rows, best), reverse=True)[1]

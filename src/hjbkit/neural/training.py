@@ -51,11 +51,14 @@ class Training:
         return cls(blank, seed, has_pathwise_gradients(blank.model), 1e-4 * sizes.payoff_size, watched)
 
     @property
-    def plan(self) -> Plan:
+    def is_abrupt(self) -> bool:
         model = self.blank.model
-        switches = model.has("stop") or (model.is_steered and not model.continuous)
-        plan = GENTLE if self.with_gradients and not switches else ABRUPT
-        return plan._replace(fewest_blocks=max(plan.fewest_blocks, round(2.3 * np.log10(model.space.dim))))
+        return not self.with_gradients or model.has("stop") or (model.is_steered and not model.continuous)
+
+    @property
+    def plan(self) -> Plan:
+        plan, dim = ABRUPT if self.is_abrupt else GENTLE, self.blank.space.dim
+        return plan._replace(fewest_blocks=max(plan.fewest_blocks, round(2.3 * np.log10(dim))))
 
     def start(self) -> Progress:
         weights, schedule = self.blank.weights, Schedule.start(len(self.watched.t))
@@ -114,7 +117,7 @@ class Training:
             Survey.of(model.space, lessons).require_a_maximum(progress.units)
         log.info("stage %d of %d, round %d, loss %.1e", before.stage + 1, STAGES, after.rounds, loss)
         champion, late = Champion(progress.weights, -np.inf), before.stage >= STAGES / 2
-        if late and self.plan is ABRUPT and model.is_steered and not (model.random or after.hurried):
+        if late and self.is_abrupt and model.is_steered and not (model.random or after.hurried):
             champion = progress.champion.challenged_by(self.critic(progress))
         progress = progress._replace(schedule=after, champion=champion)
         return progress if late or after.rounds <= 2 * BLOCK else self._leap(progress)

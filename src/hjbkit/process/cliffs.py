@@ -1,6 +1,6 @@
-"""Keeping clear of a drop in the running payoff, which the Hamiltonian cannot see coming.
+"""Steering near a cliff: a jump in the running payoff, which the Hamiltonian cannot see coming.
 
-On a plateau all controls are about equally good, and a greedy policy may slide to its edge and chatter there.
+On a plateau all controls are about equally good, and a greedy policy may chatter at its edge, or just outside.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.arrays import Array, first_largest
+from hjbkit.problem.controls import FEW_CONTROLS
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process import step
@@ -20,8 +21,9 @@ SHARES = np.linspace(0, 1, 9)
 def clear_of_cliffs(
     model: Model, value: Callable[[State], Array], state: State, greedy: Array, dt: Array
 ) -> Array:
-    """`greedy`, unless it meets a cliff within `dt` and another control is clearly better to hold."""
-    if model.has("diffusion") or not model.is_steered or not model.functions["running"].varies:
+    """`greedy`, unless a cliff lies within `dt` and another control is clearly better to hold."""
+    smooth = model.has("diffusion") or not model.functions["running"].varies
+    if smooth or not model.is_steered or len(model.choices) > FEW_CONTROLS:
         return greedy
     model, y, dt = model.at(state), state.y, jnp.clip(model.horizon - state.t, 0, dt)
 
@@ -37,15 +39,14 @@ def clear_of_cliffs(
         free = (jax.vmap(step.event_at, (None, 0))(model, way) == 0).all(axis=0)
         return jnp.where(free & ~jnp.isnan(held), held, -jnp.inf)
 
-    changes = jnp.diff(along(greedy)[1], axis=0)
-    drop = -changes.min(axis=0)
-    at_cliff = drop > 0.8 * jnp.abs(changes).sum(axis=0)
+    controls = jnp.concatenate([greedy[None], model.trials(y)])
+    changes = jnp.abs(jnp.diff(jax.vmap(along)(controls)[1], axis=1))
+    height = jnp.where(changes > 0.8 * changes.sum(axis=1, keepdims=True), changes, 0).max(axis=(0, 1))
 
     def decide() -> Array:
-        controls = jnp.concatenate([greedy[None], model.trials(y)])
-        # The benefit of the doubt about where the drop lies goes to the greedy control.
-        worths = jax.vmap(worth)(controls).at[0].add(drop * dt * SHARES[1])
+        # The benefit of the doubt about where the cliff lies goes to the greedy control.
+        worths = jax.vmap(worth)(controls).at[0].add(height * dt * SHARES[1])
         best = jnp.take_along_axis(controls, first_largest(worths)[None, None], axis=0)[0]
-        return jnp.where(at_cliff & (worths[0] > -jnp.inf), best, greedy)
+        return jnp.where((height > 0) & (worths[0] > -jnp.inf), best, greedy)
 
-    return jax.lax.cond(at_cliff.any(), decide, lambda: greedy)
+    return jax.lax.cond(jnp.any(height > 0), decide, lambda: greedy)
