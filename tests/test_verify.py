@@ -69,7 +69,44 @@ def test_only_the_stable_riccati_root_passes(root, offset, true):
 
 
 def test_spike_does_not_hide_the_gaps_behind_its_range():
-    assert not verdict_on(hk.gallery.get("three-peaks").problem, lambda x: 1e6 * jnp.exp(-100 * x[0])).ok
+    problem = hk.gallery.get("three-peaks").problem
+    assert not verdict_on(problem, lambda x: generalised_solution(x) - 60.0 * (x[0] < 5e-4)).ok
+
+
+def test_false_claim_of_infeasibility_is_rejected():
+    verdict = verdict_on(
+        hk.gallery.get("three-peaks").problem, lambda x: jnp.where(x < 0.1, 0.5**x, -jnp.inf)
+    )
+    assert not verdict.ok
+    assert "some plan is feasible" in str(verdict)
+
+
+def test_probes_pass_through_no_thin_wall_and_are_paid_inside_the_target():
+    problem = hk.Problem(
+        states=[hk.Axis("x", 0, 1, "exit")],
+        controls=hk.Choices([-1, 1]),
+        drift=lambda x, u: u,
+        obstacle=lambda x: jnp.abs(x - 0.5) - 0.005,
+        target=lambda x: 0.64 - x**2,
+        objective=hk.Maximize(exit=lambda x: jnp.where(x >= 0.8, 1, 0.1), discount_rate=1),
+    )
+    exact = verdict_on(
+        problem, lambda x: jnp.where(x < 0.5, 0.1 * jnp.exp(-x), jnp.exp(jnp.minimum(x - 0.8, 0)))
+    )
+    assert exact.gap < 0.002
+
+
+@pytest.mark.parametrize("offset", [0, 0.1])
+def test_offset_is_found_under_a_weak_discount(offset):
+    problem = hk.Problem(
+        states=[hk.Axis("x", -1, 1)],
+        drift=lambda x: -x,
+        diffusion=0.3,
+        objective=hk.Minimize(running=lambda x: x**2, discount_rate=0.002),
+        params=offset,
+    )
+    verdict = verdict_on(problem, lambda x, params: (x**2 + 0.09 / 0.002) / 2.002 + params)
+    assert verdict.excess == pytest.approx(-offset, abs=0.02)
 
 
 def test_cube_passes_and_its_reciprocal_does_not():

@@ -15,17 +15,18 @@ from hjbkit.problem.space import State
 from hjbkit.process import step
 from hjbkit.process.guided import Tempo, advance, pace, typical_time
 from hjbkit.process.probes import probe_returns, rival_controls
+from hjbkit.process.scales import scales
 from hjbkit.process.stride import has_failed
 from hjbkit.solution.smooth import Smooth
 
-LANES, BLOCK = 128, 16
+GROUP, STEPS_PER_CALL = 128, 16
 MOST_STEPS = 30_000
 REMAINDER = 0.01
 """The share of the value's range that may be taken on trust at the end of the paths."""
 BUBBLE = 30
 """How many times over the discounted value of what is left may grow."""
-PATIENCE = 10
-"""After how many time scales a lull in undiscounted payments counts as their end."""
+LULL, SETTLED = 10, 40
+"""In time scales: when a lull in undiscounted payments counts as their end, and when paths have settled."""
 
 
 class Outcome(NamedTuple):
@@ -36,12 +37,19 @@ class Outcome(NamedTuple):
     event: Array
 
 
+class _Means(NamedTuple):
+    total: float
+    weight: float
+    promised: float
+
+
 class Trial:
     """The compiled experiments on one solution."""
 
     def __init__(self, model: Model, found: Any, time_scale: float, haste: float = 1.0) -> None:
         self.model, self.found = model, found
         abrupt = model.has("stop") or step.has_boundaries(model)
+        abrupt |= 0 < float(model.discount_rate) * time_scale < 0.03  # the steps' bias adds up for long
         share = (0.02 if abrupt else 0.05) if model.random else 0.01
         self.tempo = Tempo(np.float64(time_scale), np.float64(haste * share))
         # A network's weights are arguments, so that its code is compiled once. A grid's tables are constants.
@@ -54,29 +62,47 @@ class Trial:
 
     def earn(self, starts: State, spread: float, key: Array, hopeless: float = -np.inf) -> Outcome:
         """Follow the policy until what is left is small against the value's `spread`, or the mean is `hopeless`."""
-        zero, rate = np.zeros(len(starts.t)), float(self.model.discount_rate)
-        outcome = Outcome(starts, zero, zero, zero + 1, zero.astype(int))
-        most_rest = np.inf
-        for block in itertools.count(1):
+        model, zero, rate = self.model, np.zeros(len(starts.t)), float(self.model.discount_rate)
+        outcome, history = Outcome(starts, zero, zero, zero + 1, zero.astype(int)), []
+        for call in itertools.count(1):
             before = outcome.earned
-            outcome, rest = jax.device_get(self._follow(self.model, self.tempo, outcome, key, block))
-            pending, promised = block * np.abs(outcome.earned - before).mean(), np.abs(rest).mean()
-            ceased = not rate and pending < 0.1 * REMAINDER * spread
-            faded = ceased or outcome.weight.mean() < REMAINDER
-            if ceased and self.model.is_endless:  # a small offset would pass for what is left
-                if block * BLOCK * self.tempo.share > PATIENCE:
-                    return outcome
-                continue
-            if faded and promised <= REMAINDER * spread and not self.model.has("final"):
-                break
-            # A value that outgrows the discount is a bubble, which no path ever pays.
-            most_rest = most_rest if block > 1 else BUBBLE * (promised + spread)
-            is_bubble = promised > most_rest and not self.model.has("final")
-            if is_bubble or outcome.weight.max() < 1e-9 or (block * BLOCK >= MOST_STEPS and not rate):
+            outcome, rest = jax.device_get(self._follow(model, self.tempo, outcome, key, call))
+            total, weight, promised = outcome.earned + rest, outcome.weight, np.abs(rest).mean()
+            history.append(now := _Means(total.mean(), weight.mean(), promised))
+            spent, elapsed = (
+                call * STEPS_PER_CALL >= MOST_STEPS,
+                outcome.state.t.max() / self.tempo.time_scale,
+            )
+            ceased = not rate and call * np.abs(outcome.earned - before).mean() < 0.1 * REMAINDER * spread
+            if weight.max() < 1e-9:
                 return outcome
-            if block * BLOCK >= MOST_STEPS or np.mean(outcome.earned + rest) < hopeless:
+            if now.total < hopeless or (spent and rate):
                 break
-        return outcome._replace(earned=outcome.earned + rest)
+            if model.has("final") and not spent:
+                continue
+            # No path ever pays a value that outgrows the discount, or one that is left when payments have ceased.
+            is_bubble = promised > BUBBLE * (history[0].promised + spread)
+            if is_bubble or spent or (ceased and model.is_endless and elapsed > LULL):
+                return outcome
+            if promised <= REMAINDER * spread and (
+                now.weight < REMAINDER or (ceased and not model.is_endless)
+            ):
+                break
+            halfway = history[call // 2]
+            if (
+                rate
+                and elapsed > self._settled
+                and now.weight < halfway.weight
+                and promised <= halfway.promised
+            ):
+                # The value goes on being as wrong as it has been of late, for as long as anything counts.
+                total += weight * (now.total - halfway.total) / (halfway.weight - now.weight)
+                break
+        return outcome._replace(earned=total)
+
+    @functools.cached_property
+    def _settled(self) -> float:
+        return max(SETTLED, 4 * scales(self.model).longest_crossing / self.tempo.time_scale)
 
     def probe(self, starts: State, key: Array) -> np.ndarray:
         """The returns of other plans, (plans, starts, paths)."""
@@ -85,12 +111,15 @@ class Trial:
 
 
 def _follow(
-    found: Any, model: Model, tempo: Tempo, outcome: Outcome, key: Array, block: Array
+    found: Any, model: Model, tempo: Tempo, outcome: Outcome, key: Array, call: Array
 ) -> tuple[Outcome, Array]:
     """A block of steps, and what the value says is left after it."""
 
     def one_step(k: Array, outcome: Outcome) -> Outcome:
-        (state, earned, turnover, weight, _), step_key = outcome, jax.random.fold_in(key, block * BLOCK + k)
+        (state, earned, turnover, weight, _), step_key = (
+            outcome,
+            jax.random.fold_in(key, call * STEPS_PER_CALL + k),
+        )
         moved, luck, *_ = advance(model, found, found.control, state, tempo, step_key)
 
         def paid(gain: Array, luck: Array) -> tuple[Array, Array]:
@@ -103,7 +132,7 @@ def _follow(
             after = select((found.stops(state) > 0) & (stopped.earned > -jnp.inf), stopped, after)
         return select(weight > 0, after, outcome)
 
-    outcome = jax.lax.fori_loop(0, BLOCK, one_step, outcome)
+    outcome = jax.lax.fori_loop(0, STEPS_PER_CALL, one_step, outcome)
     return outcome, jnp.nan_to_num(outcome.weight * found.value(outcome.state), neginf=0)
 
 
@@ -127,7 +156,7 @@ _EXPERIMENTS = [(plain, hot_loop(plain)) for plain in (_follow, _probe)]
 
 def time_scale_of(model: Model, found: Any) -> float:
     """How long the policy typically takes to move the state."""
-    starts = scattered(model, model.space.sample(LANES))
+    starts = scattered(model, model.space.sample(GROUP))
     return typical_time(np.asarray(_pace(model, starts, found.control(starts))), 1.0)
 
 

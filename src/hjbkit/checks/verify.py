@@ -6,24 +6,20 @@ import jax
 import numpy as np
 
 from hjbkit.arrays import float64, on_all_cores
-from hjbkit.checks.earnings import LANES, Outcome, Trial, time_scale_of
+from hjbkit.checks.earnings import GROUP, Outcome, Trial, time_scale_of
+from hjbkit.checks.sample import Sample
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_count, as_positive
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import describe, tabulate
+from hjbkit.problem.probing import describe
 from hjbkit.problem.space import State
 from hjbkit.process.concavity import with_fastest_search
-from hjbkit.process.scales import scales
 from hjbkit.process.step import Event
 from hjbkit.process.stride import has_failed
-from hjbkit.solution.representation import Representation
 from hjbkit.solution.solution import Solution
 
 TOLERANCE = 0.05
-STARTS, RANDOM_STARTS = 4 * LANES, LANES
 PATHS, MOST_BATCHES = 4, 16
-FLAT = 1e-3
-"""A value whose range is below this share of its size is measured against that share."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +76,7 @@ def verify(solution: Solution, *, tol: float = TOLERANCE, seed: int = 0) -> Verd
 
 def rehearse(trial: Trial, evaluated: bool) -> None:
     """Compile what `judge` will need."""
-    (starts, _, spread), key = _starts(trial.model, trial.found), jax.random.key(0)
+    (starts, _, spread, *_), key = Sample.of(trial.model, trial.found), jax.random.key(0)
     trial.earn(_batches_of(trial.model, starts)[0], spread, key, hopeless=np.inf)
     if not evaluated:
         trial.probe(starts, key)
@@ -88,38 +84,32 @@ def rehearse(trial: Trial, evaluated: bool) -> None:
 
 def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
     model, key = trial.model, jax.random.key(seed)
-    starts, value, spread = _starts(model, trial.found)
+    starts, value, spread, doomed, doomed_share = sample = Sample.of(model, trial.found)
     outcome = _earnings(trial, starts, value, spread, key)
-    failed, spread = (
-        has_failed(outcome.event).any(axis=1),
-        min(spread, _widest_range(model, trial, starts, outcome)),
-    )
+    failed, spread = has_failed(outcome.event).any(axis=1), sample.credible_spread(trial, outcome)
     shortfall, noise = value - outcome.earned.mean(axis=1), _standard_error(outcome.earned)
     # Sampling noise widens every gap. It is taken out, but never trusted to explain more than half.
     trust = np.sqrt(max(0.25, 1 - np.mean(noise**2) / (np.mean(shortfall**2) + 1e-300)))
     unearned = np.where(failed, spread, np.nan_to_num(np.abs(shortfall) * trust, nan=spread, posinf=spread))
-    beaten = np.zeros_like(value)
-    if not evaluated:
-        returns = trial.probe(starts, key)
-        known = np.isfinite(returns).all(axis=-1)
-        returns = np.where(known[..., None], returns, 0)
-        beaten = (
-            np.where(known, returns.mean(axis=-1) - 4 * _standard_error(returns) - value, 0)
-            .max(axis=0)
-            .clip(0)
-        )
-
+    beaten = np.zeros_like(value) if evaluated else (_best_other_plan(trial, starts, key) - value).clip(0)
     gaps = np.maximum(unearned, beaten)
-    worst, gap = int(gaps.argmax()), float(gaps.mean() / spread)
+    worst, gap, saved_share = int(gaps.argmax()), float(gaps.mean() / spread), 0.0
     explanation = _explain(
-        model, starts, outcome, value, beaten[worst] if beaten[worst] > unearned[worst] else 0, worst
+        model, starts, outcome, value, beaten[worst] * (beaten[worst] > unearned[worst]), worst
     )
+    if doomed_share and not evaluated:
+        saved_share = float(doomed_share * np.mean(_best_other_plan(trial, doomed, key) > -np.inf))
+        if saved_share > gap:
+            explanation = (
+                f"on {saved_share:.0%} of the window the value is infinite, though some plan is feasible"
+            )
+    gap += saved_share
     return Verdict(
         ok=gap <= tol,
         gap=gap,
         earned_gap=float(unearned.mean() / spread),
         excess=float(shortfall.mean()),
-        inequality_gap=float(beaten.mean() / spread),
+        inequality_gap=float(beaten.mean() / spread) + saved_share,
         worst=np.asarray(model.space.to_user(starts.y[:, [worst]]))[:, 0],
         worst_regime=int(starts.regime[worst]),
         worst_gap=float(gaps[worst] / spread),
@@ -130,22 +120,12 @@ def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
     )
 
 
-def _starts(model: Model, found: Representation) -> tuple[State, np.ndarray, float]:
-    """Evenly spread states at which the value is finite, the value there, and its range."""
-    y = model.space.sample(2048)
-    state = State.of(y, 0.0, np.random.default_rng(0).permutation(y.shape[1]) % model.space.regimes)
-    value = found.value(state)
-    inside = tabulate(model, ["obstacle"], state).get("obstacle", np.ones_like(value)) <= 0
-    for lane in np.flatnonzero(~(value < np.inf) & ~inside)[:1]:
-        raise ProblemError(
-            f"The value is {float(model.sign) * value[lane]} at {describe(model, state, lane)}."
-        )
-    finite = np.flatnonzero(np.isfinite(value) & ~inside)
-    if not finite.size:
-        raise ProblemError("The value is infinite all over the window, so there is nothing to verify.")
-    chosen = np.resize(finite, RANDOM_STARTS if model.random else STARTS)
-    spread = max(np.ptp(value[finite]), FLAT * np.abs(value[finite]).max()) or 1e-9
-    return state.take(chosen), value[chosen], spread
+def _best_other_plan(trial: Trial, starts: State, key: jax.Array) -> np.ndarray:
+    """What it surely earns, from each start."""
+    returns = trial.probe(starts, key)
+    known = np.isfinite(returns).all(axis=-1)
+    returns = np.where(known[..., None], returns, 0)
+    return np.where(known, returns.mean(axis=-1) - 4 * _standard_error(returns), -np.inf).max(axis=0)
 
 
 def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key: jax.Array) -> Outcome:
@@ -172,17 +152,8 @@ def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key
 
 def _batches_of(model: Model, starts: State) -> list[State]:
     if model.random:
-        return [starts.take(np.arange(RANDOM_STARTS).repeat(PATHS))]
-    return [starts.take(slice(k, k + LANES)) for k in range(0, STARTS, LANES)]
-
-
-def _widest_range(model: Model, trial: Trial, starts: State, outcome: Outcome) -> float:
-    """More than the payoffs can explain. A false spike must not hide its gaps behind the range that it adds."""
-    lumps = np.hstack(
-        [*tabulate(model, ["exit", "stop", "final"], starts).values(), outcome.turnover.ravel()]
-    )
-    running = scales(model).payoff_size * trial.tempo.time_scale
-    return 4 * (np.abs(lumps[np.isfinite(lumps)]).max() + running) or np.inf
+        return [starts.take(np.arange(len(starts.t)).repeat(PATHS))]
+    return [starts.take(slice(k, k + GROUP)) for k in range(0, len(starts.t), GROUP)]
 
 
 def _standard_error(samples: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from hjbkit.arrays import Array
-from hjbkit.checks.earnings import LANES, Trial
+from hjbkit.checks.earnings import GROUP, Trial
 from hjbkit.neural.critic import Critic
 from hjbkit.problem.probing import scattered
 from hjbkit.process.stride import has_failed
@@ -24,7 +24,7 @@ class Champion(NamedTuple):
     best_score: float  # the mean return, less half the mean gap between it and the value
 
     def challenged_by(self, critic: Critic) -> "Champion":
-        starts = scattered(critic.model, critic.space.sample(4 * LANES)[:, -LANES:])
+        starts = scattered(critic.model, critic.space.sample(4 * GROUP)[:, -GROUP:])
         value = critic.value(starts)
         trial, spread = Trial(critic.model, critic, critic.units.time_scale, haste=2), np.ptp(value)
         outcome = trial.earn(starts, spread, jax.random.key(0), hopeless=self.best_score - 0.03 * spread)

@@ -21,11 +21,19 @@ PAUSE = 50
 class Checkpoint:
     def __init__(self, path: Path, training: Training) -> None:
         self.path, self.training, self.due = path, training, 0.0
+        self.unwritten: Progress | None = None
         model, weights = training.blank.model, training.blank.weights
         outputs = probe(model, scattered(model, model.space.sample(32)))
-        numbers = [training.seed, model.discount_rate, model.horizon, model.sign, *(w.size for w in weights)]
+        numbers = [
+            *map(int, str(training.seed)),
+            model.discount_rate,
+            model.horizon,
+            model.sign,
+            *(w.size for w in weights),
+        ]
         faces = [model.space.faces(kind) for kind in ("exit", "reflect", "constrain", "periodic")]
         parts = [numbers, *faces, model.space.window, *outputs.values()]
+        self.signature = training.blank.signature()
         self.fingerprint = np.concatenate([np.ravel(np.asarray(part, float)) for part in parts])
 
     def resume(self) -> Progress:
@@ -38,7 +46,12 @@ class Checkpoint:
         leaves, structure = jax.tree.flatten(start)
         stored = [arrays.get(f"part{k}", np.zeros(0)) for k in range(len(leaves))]
         fits = all(part.size == np.size(leaf) for part, leaf in zip(stored, leaves, strict=True))
-        if not (kind == KIND and fits and agree(arrays["fingerprint"], self.fingerprint)):
+        if not (
+            kind == KIND
+            and fits
+            and agree(arrays["fingerprint"], self.fingerprint)
+            and np.allclose(arrays["signature"], self.signature, rtol=1e-3, atol=1e-4)
+        ):
             raise ProblemError(
                 f"{self.path} is no checkpoint of this problem, seed and network. Choose another `checkpoint`, or "
                 "delete that file."
@@ -46,15 +59,20 @@ class Checkpoint:
         return jax.tree.unflatten(structure, map(_like, leaves, stored))
 
     def keep(self, progress: Progress) -> None:
-        began = time.perf_counter()
-        if began >= self.due or progress.schedule.is_over:
-            named = {f"part{k}": leaf for k, leaf in enumerate(jax.tree.leaves(progress))}
+        """What the time budget has hurried is not kept, so that a later run can go on at leisure."""
+        schedule, began = progress.schedule, time.perf_counter()
+        self.unwritten = self.unwritten if schedule.hurried else progress
+        if self.unwritten is not None and (began >= self.due or schedule.is_over or schedule.hurried):
+            named = {f"part{k}": leaf for k, leaf in enumerate(jax.tree.leaves(self.unwritten))}
+            named |= {"fingerprint": self.fingerprint, "signature": self.signature}
             flat = {name: np.asarray(part, float).ravel() for name, part in named.items() if np.size(part)}
-            flat["fingerprint"] = self.fingerprint
             files.write_file(
                 self.path, KIND, {}, {name: ((f"{name}_entry",), part) for name, part in flat.items()}
             )
-            self.due = began + PAUSE * (time.perf_counter() - began) * bool(progress.schedule.rounds)
+            self.due, self.unwritten = (
+                began + PAUSE * (time.perf_counter() - began) * bool(schedule.rounds),
+                None,
+            )
 
 
 def _like(leaf: Any, stored: np.ndarray) -> Any:

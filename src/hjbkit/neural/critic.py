@@ -101,6 +101,11 @@ class Critic(Smooth):
         waiting = going_on(model, state.y, self.control(state), jet, self.rate(state))
         return model.payoff("stop", state.y) - jet.value >= PATIENCE * self.units.time_scale * waiting
 
+    def signature(self) -> np.ndarray:
+        """The network's outputs on fixed inputs, which tell it from another."""
+        inputs = np.cos(np.arange(4.0 * count_inputs(self.space, self.timed)) ** 2).reshape(-1, 4)
+        return np.asarray(jax.jit(Skeleton.apply, static_argnums=0)(self.skeleton, self.weights, inputs))
+
     def _inputs(self, state: State) -> Array:
         space, periodic = self.space, self.space.faces("periodic")[0]
         inputs = [(state.y - self.units.centre) / self.units.half_width]

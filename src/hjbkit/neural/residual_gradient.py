@@ -24,7 +24,6 @@ from hjbkit.problem.problem import Problem
 from hjbkit.problem.space import State
 from hjbkit.process.scales import scales
 from hjbkit.progress import log, showing_progress
-from hjbkit.solution.report import Report
 from hjbkit.solution.residual import Jet, going_on
 from hjbkit.solution.solution import Solution
 
@@ -76,13 +75,12 @@ class ResidualGradient(KnownKeywords):
                 weights, moments, loss = descend(self.steps - done)
                 critic = replace(critic, weights=weights)
                 if not all(np.isfinite(part).all() for part in (loss, *weights)) or loss > most_loss:
+                    rate = "`learning_rate`" if callable(self.optimizer) else "the rate of the `optimizer`"
                     raise ConvergenceError(
-                        f"Training diverged within {min(done + per_call, self.steps):,} steps. Lower `learning_rate`."
+                        f"Training diverged within {min(done + per_call, self.steps):,} steps. Lower {rate}."
                     )
                 log.info("step %d of %d, loss %.1e", done, self.steps, loss)
-            return examined(
-                problem, critic, Report(f"residual gradient, {self.steps:,} steps", 0, 0, 0), TOLERANCE, began
-            )[0]
+            return examined(problem, critic, f"residual gradient, {self.steps:,} steps", TOLERANCE, began)[0]
 
     def blank(self, model: Model, random: np.random.Generator) -> Critic:
         """The first network, on the raw states. The paper gives none; here each sigmoid turns inside the window."""

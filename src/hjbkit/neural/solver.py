@@ -26,7 +26,6 @@ from hjbkit.problem.problem import Problem
 from hjbkit.process.concavity import with_fastest_search
 from hjbkit.process.scales import scales
 from hjbkit.progress import showing_progress
-from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
 
 
@@ -69,11 +68,11 @@ class Neural(KnownKeywords):
                 progress = training.run(file.resume(), began + self.seconds, file.keep)
             hurried = progress.schedule.hurried
             method = f"neural, {progress.schedule.rounds} rounds" + ", cut short by `seconds`" * hurried
-            critic, report = training.critic(progress), Report(method, 0, 0, 0)
-            solution, verdict = examined(problem, critic, report, self.tol, began)
+            critic = training.critic(progress)
+            solution, verdict = examined(problem, critic, method, self.tol, began)
             if critic.has_free_level and _is_offset(verdict):  # the level changes no control
                 units = critic.units._replace(shift=critic.units.shift - verdict.excess)
-                shifted = examined(problem, replace(critic, units=units), report, self.tol, began, seed=1)
+                shifted = examined(problem, replace(critic, units=units), method, self.tol, began, seed=1)
                 solution, verdict = shifted if shifted[1].gap < verdict.gap else (solution, verdict)
         if verdict.ok:
             return solution

@@ -109,6 +109,7 @@ def _possible_values(model: Model, rows: _Row) -> tuple[Array, Array]:
     now, running = model.at(state), _side_by_side(rows.leg.stride.running)
     lifetime = jnp.minimum(1 / model.discount_rate, model.horizon)
     lumps = [now.payoff(name, state.y, nodes=4) for name in ("exit", "stop", "final") if model.has(name)]
+    lumps.append(_side_by_side(jnp.where(rows.leg.stride.event > 0, rows.leg.stride.reward, 0)))
     for payoffs, weight in ((running, lifetime), (jnp.concatenate(lumps), 1.0)):
         known = jnp.where(jnp.isfinite(payoffs), payoffs, 0)
         lowest += jnp.where(known.min() < 0, weight * known.min(), 0)

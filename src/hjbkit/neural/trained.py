@@ -15,7 +15,7 @@ from hjbkit.checks.verify import Verdict, judge
 from hjbkit.errors import ProblemError
 from hjbkit.neural.critic import Critic, count_inputs
 from hjbkit.neural.networks import SigmoidLayer, ValueNetwork
-from hjbkit.neural.skeleton import Skeleton, split_users_network
+from hjbkit.neural.skeleton import split_users_network
 from hjbkit.neural.units import Units
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import tabulate
@@ -35,7 +35,7 @@ MARGIN = 1.5
 """The error per gap. A gap does not show a small loss that the value and its policy share."""
 
 
-class Sample(NamedTuple):
+class Scatter(NamedTuple):
     """A quantity that is known at scattered states."""
 
     y: Array  # (d, count)
@@ -50,8 +50,8 @@ class Sample(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Trained(Critic):
-    errors: Sample
-    obstacle: Sample | None  # its function, which outlines it when the model's code is missing
+    errors: Scatter
+    obstacle: Scatter | None  # its function, which outlines it when the model's code is missing
 
     kind = "network"
 
@@ -69,6 +69,10 @@ class Trained(Critic):
         return jnp.where(level <= 0, -jnp.inf, value)
 
     @query
+    def gradient(self, state: State) -> Array:
+        return jnp.where(self.value(state) > -jnp.inf, Critic.gradient(self, state), 0)
+
+    @query
     def error(self, state: State) -> Array:
         """The gaps of nearby starts, and at least half the mean one."""
         distances = jnp.maximum(self.errors.distances(self.space, state.y), 0)
@@ -82,7 +86,7 @@ class Trained(Critic):
         built = type(self.skeleton.network(self.weights))
         arrays = {f"weight{k}": weight for k, weight in enumerate(self.weights)} | self.units._asdict()
         arrays["architecture"] = np.int32(ARCHITECTURES.index(built) if built in ARCHITECTURES else 0)
-        arrays["probe_outputs"] = self._probe_outputs()
+        arrays["probe_outputs"] = self.signature()
         for name, sample in (("error", self.errors), ("obstacle", self.obstacle)):
             arrays |= {} if sample is None else {f"{name}_states": sample.y, name: sample.values}
         # Classic NetCDF has no empty dimensions, so the shapes of the weights are kept beside them.
@@ -116,8 +120,8 @@ class Trained(Critic):
         numbers = Units(
             *(stored[name] if stored[name].ndim > 1 else stored[name].reshape(()) for name in Units._fields)
         )
-        errors = Sample(stored["error_states"], stored["error"])
-        obstacle = Sample(stored["obstacle_states"], stored["obstacle"]) if "obstacle" in stored else None
+        errors = Scatter(stored["error_states"], stored["error"])
+        obstacle = Scatter(stored["obstacle_states"], stored["obstacle"]) if "obstacle" in stored else None
         found = cls(
             weights,
             numbers,
@@ -130,15 +134,11 @@ class Trained(Critic):
             obstacle,
         )
         fits = [w.shape for w in given] == [w.shape for w in weights]
-        if not (fits and np.allclose(found._probe_outputs(), stored["probe_outputs"], rtol=1e-2, atol=1e-3)):
+        if not (fits and np.allclose(found.signature(), stored["probe_outputs"], rtol=1e-2, atol=1e-3)):
             raise ProblemError(
                 "`network` is not built like the one that was saved: its layers or activations differ."
             )
         return jax.device_put(found)
-
-    def _probe_outputs(self) -> np.ndarray:
-        inputs = np.cos(np.arange(4.0 * count_inputs(self.space, self.timed)) ** 2).reshape(-1, 4)
-        return np.asarray(jax.jit(Skeleton.apply, static_argnums=0)(self.skeleton, self.weights, inputs))
 
 
 def trial_of(problem: Problem, critic: Critic) -> Trial:
@@ -148,22 +148,17 @@ def trial_of(problem: Problem, critic: Critic) -> Trial:
 
 
 def examined(
-    problem: Problem, critic: Critic, report: Report, tol: float, began: float, seed: int = 0
+    problem: Problem, critic: Critic, method: str, tol: float, began: float, seed: int = 0
 ) -> tuple[Solution, Verdict]:
     """The solution, with the error that `verify` finds in it."""
     log.info("verifying")
     model, obstacle = critic.model, None
     if model.has("obstacle"):
         state = State.of(problem.space.sample(4096))
-        obstacle = Sample(state.y, tabulate(model, ["obstacle"], state)["obstacle"])
+        obstacle = Scatter(state.y, tabulate(model, ["obstacle"], state)["obstacle"])
     parts = {field.name: getattr(critic, field.name) for field in dataclasses.fields(critic)}
     verdict = judge(trial_of(problem, critic), model.has("policy"), tol, seed)
-    found = Trained(**parts, errors=Sample(verdict.starts.y, MARGIN * verdict.gaps), obstacle=obstacle)
-    report = dataclasses.replace(
-        report,
-        size=sum(weight.size for weight in critic.weights),
-        seconds=time.perf_counter() - began,
-        error=MARGIN * verdict.gap,
-        verified=verdict.ok,
-    )
+    found = Trained(**parts, errors=Scatter(verdict.starts.y, MARGIN * verdict.gaps), obstacle=obstacle)
+    size = sum(weight.size for weight in critic.weights)
+    report = Report(method, size, time.perf_counter() - began, MARGIN * verdict.gap, verified=verdict.ok)
     return Solution(problem, jax.device_put(found), report, evaluated=model.has("policy")), verdict

@@ -98,7 +98,7 @@ def ascend(
 def _newton_step(
     slope: Callable[[Array], Array], point: Array, pulls: Array, edge: Array
 ) -> tuple[Array, Array]:
-    """The step for each pull, and the size of the Hessian's diagonal. Two products show whether the diagonal is all of it."""
+    """The step for each pull, and the size of the Hessian's diagonal. Two products show if that is all of it."""
     size, bend = len(point), jax.linearize(slope, point)[1]
     uneven = np.sqrt(np.arange(2.0, size + 2))[:, None]
     rows, others = bend(jnp.ones_like(point)), bend(uneven * jnp.ones_like(point)) / uneven

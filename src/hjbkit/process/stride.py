@@ -4,11 +4,13 @@ It is of second order in the step for additive noise, where a held control is of
 along a switching surface instead of chattering. Without boundaries it is differentiable in the state.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hjbkit.arrays import Array, select
 from hjbkit.problem.model import Model
@@ -75,7 +77,7 @@ def stride(
     moved = State(space.confine(arc.end), t, regime)
     discount = jnp.exp(-model.discount_rate * arc.duration)
     reward = jnp.where(arc.duration > 0, step.annuity(model, arc.duration) * (running + change), 0)
-    reward += discount * _payoff(model.at(moved), moved.y, end, event)
+    reward += discount * _payoff(model.at(moved), moved.y, event)
     event = jnp.where(jnp.isfinite(reward) & jnp.isfinite(moved.y).all(axis=0), event, Event.UNDEFINED.value)
     doubt, discount = jnp.abs(change) * arc.duration, jnp.where(event == 0, discount, 0)
     return Stride(moved, arc.duration, reward, running, doubt, discount, event, late_u, draws, shake)
@@ -87,12 +89,37 @@ def has_failed(event: Array) -> Array:
 
 def _first_crossing(model: Model, late: Model, y: Array, end: Array) -> tuple[Array, Array]:
     """The share of the straight way to `end` that lies before an event, and that event."""
+
+    def level_at(kind: Event, part: Array) -> Array:
+        return step.depths(late, y + part * (end - y))[kind][0]
+
     share, event = jnp.ones(y.shape[-1]), step.event_at(model, y)
     share, after = jnp.where(event > 0, 0, share), step.depths(late, end)
     for kind, before in step.depths(model, y).items():
-        crossing = jnp.where(after[kind] < 0, before / (before - after[kind]), jnp.inf).min(axis=0)
+        if kind in (Event.TARGET, Event.OBSTACLE):
+            crossing = _entry(
+                functools.partial(level_at, kind), before[0], after[kind][0], kind == Event.TARGET
+            )
+        else:
+            crossing = jnp.where(after[kind] < 0, before / (before - after[kind]), jnp.inf).min(axis=0)
         share, event = select((crossing <= share) & (share > 0), (crossing, kind.value), (share, event))
     return share, event
+
+
+def _entry(level_at: Callable[[Array], Array], first: Array, last: Array, inside: bool) -> Array:
+    """The share of the way at which a region begins, even a thin one; infinite if it is missed.
+
+    A target's payoff need only be defined `inside` it.
+    """
+    middle = level_at(0.5)
+    tip = step.kink_share(first, middle, last)
+    reach, level = select(middle < 0, (0.5, middle), (1.0, last))
+    reach, level = select((at_tip := level_at(tip)) < jnp.minimum(level, 0), (tip, at_tip), (reach, level))
+    share = reach * first / (first - level)
+    if inside:
+        tries = share + np.array([[0], [0.02], [0.2]]) * (reach - share)
+        share = jnp.where(jax.vmap(level_at)(tries) < 0, tries, reach).min(axis=0)
+    return jnp.where(level < 0, share, jnp.inf)
 
 
 def _out_of_obstacle(model: Model, y: Array) -> Array:
@@ -108,14 +135,10 @@ def _out_of_obstacle(model: Model, y: Array) -> Array:
     return y
 
 
-def _payoff(model: Model, y: Array, beyond: Array, event: Array) -> Array:
+def _payoff(model: Model, y: Array, event: Array) -> Array:
     payoff = jnp.zeros(len(event))
     if model.has("target") or model.space.faces("exit").any():
-        paid = model.payoff("exit", y, nodes=32)
-        if model.has("target"):  # its payoff need only be defined inside it
-            outside = (event == Event.TARGET.value) & (model.level("target", y) > 0)
-            paid = jnp.where(outside & jnp.isnan(paid), model.payoff("exit", beyond, nodes=32), paid)
-        payoff = jnp.where(step.has_ended(event), paid, 0)
+        payoff = jnp.where(step.has_ended(event), model.payoff("exit", y, nodes=32), 0)
     if model.has("final"):
         payoff = jnp.where(event == Event.HORIZON.value, model.payoff("final", y), payoff)
     return payoff

@@ -65,14 +65,21 @@ def _study(
     for method in methods:
         log.info("%s: %s", title, method)
         runs[method] = [
-            _scored(hk.solve(problem, _solver(method, hidden, seed, effort)), truth) for seed in range(seeds)
+            _scored(_solve(problem, _solver(method, hidden, seed, effort)), truth) for seed in range(seeds)
         ]
     return Study(truth, runs)
 
 
+def _solve(problem: hk.Problem, solver: Any) -> hk.Solution:
+    try:
+        return hk.solve(problem, solver)
+    except hk.AccuracyError as error:  # a failure belongs in the table too
+        return error.solution
+
+
 def _solver(method: str, hidden: int, seed: int, effort: float) -> Any:
-    if method == NEURAL:  # its gap goes into the table, however large
-        return hk.Neural(seed=seed, tol=1e9, seconds=1800 if effort >= 1 else 20 * effort)
+    if method == NEURAL:
+        return hk.Neural(seed=seed, seconds=1800 if effort >= 1 else 20 * effort)
     if method == PUBLISHED:
         return hk.ResidualGradient(hidden, 1e-5, round(1e6 * effort), seed)
     steps = round(5000 * effort)
