@@ -46,7 +46,7 @@ def scorer(label):
             found["control"] = np.linalg.norm(solution.policy(x[:64]) - best) / np.linalg.norm(best)
         if name == "han-jentzen-e":
             origin = np.zeros(dim)
-            costs = hk.simulate(problem, solution.policy, origin, paths=4096, dt=0.005, record=False).returns
+            costs = hk.simulate(problem, solution.policy, origin, paths=4096, dt=0.002, record=False).returns
             found["at the origin"] = abs(solution.value(origin) / exact(origin) - 1)
             found["simulated"] = abs(costs.mean() / exact(origin) - 1)
             found["its standard error"] = costs.std() / len(costs) ** 0.5 / exact(origin)

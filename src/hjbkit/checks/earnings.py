@@ -49,8 +49,12 @@ class Trial:
     def __init__(self, model: Model, found: Any, time_scale: float, haste: float = 1.0) -> None:
         self.model, self.found = model, found
         abrupt = model.has("stop") or step.has_boundaries(model)
-        abrupt |= 0 < float(model.discount_rate) * time_scale < 0.03  # the steps' bias adds up for long
-        share = (0.02 if abrupt else 0.05) if model.random else 0.01
+        share, fading = (
+            (0.02 if abrupt else 0.05) if model.random else 0.01,
+            float(model.discount_rate) * time_scale,
+        )
+        if fading and model.is_endless:  # under a weak discount, the bias of the steps adds up for long
+            share = np.clip(0.25 * np.sqrt(fading), 0.004, share)
         self.tempo = Tempo(np.float64(time_scale), np.float64(haste * share))
         # A network's weights are arguments, so that its code is compiled once. A grid's tables are constants.
         self._follow, self._probe = (

@@ -16,6 +16,7 @@ from hjbkit.problem.space import State
 from hjbkit.process.concavity import with_fastest_search
 from hjbkit.process.step import Event
 from hjbkit.process.stride import has_failed
+from hjbkit.progress import log
 from hjbkit.solution.solution import Solution
 
 TOLERANCE = 0.05
@@ -90,7 +91,10 @@ def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
     shortfall, noise = value - outcome.earned.mean(axis=1), _standard_error(outcome.earned)
     # Sampling noise widens every gap. It is taken out, but never trusted to explain more than half.
     trust = np.sqrt(max(0.25, 1 - np.mean(noise**2) / (np.mean(shortfall**2) + 1e-300)))
-    unearned = np.where(failed, spread, np.nan_to_num(np.abs(shortfall) * trust, nan=spread, posinf=spread))
+    # One wild path, as heavy tails bring, shows nothing more than the usual start does.
+    proven = np.maximum(np.abs(shortfall) - 2 * noise, 0) + 2 * np.median(np.abs(shortfall))
+    unearned = np.nan_to_num(np.minimum(np.abs(shortfall), proven) * trust, nan=spread, posinf=spread)
+    unearned[failed] = spread
     beaten = np.zeros_like(value) if evaluated else (_best_other_plan(trial, starts, key) - value).clip(0)
     gaps = np.maximum(unearned, beaten)
     worst, gap, saved_share = int(gaps.argmax()), float(gaps.mean() / spread), 0.0
@@ -136,6 +140,7 @@ def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key
         return jax.tree.map(lambda *fields: np.concatenate(fields, axis=-1)[..., None], *parts)
     batches: list[Outcome] = []
     while True:
+        log.info("verifying, with %d paths so far", len(batches) * len(groups[0].t))
         numbers = range(len(batches), max(2, 2 * len(batches)))
         batches += on_all_cores(lambda k: trial.earn(groups[0], spread, jax.random.fold_in(key, k)), numbers)
         outcome = jax.tree.map(

@@ -41,7 +41,7 @@ class Critic(Smooth):
     def model(self) -> Model:
         if self.optional_model is None:
             raise ProblemError(
-                "A network's policy needs the model's code: hk.load(path, problem). The policy that "
+                "A network's policy and stopping rule need the model's code: hk.load(path, problem). A policy that "
                 "was given to `evaluate` is not saved with it."
             )
         return self.optional_model

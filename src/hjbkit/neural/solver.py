@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.arrays import in_background
+from hjbkit.arrays import CORES, in_background
 from hjbkit.checks.verify import TOLERANCE, Verdict, rehearse
 from hjbkit.errors import AccuracyError, ProblemError
 from hjbkit.neural.checkpoint import Checkpoint
@@ -59,15 +59,15 @@ class Neural(KnownKeywords):
         began = time.perf_counter()
         with showing_progress("Training") if self.progress else contextlib.nullcontext():
             training = self._training(with_fastest_search(model))
-            # Training keeps one core busy, and the next has time to compile the verification.
-            in_background(rehearse, trial_of(problem, training.blank), model.has("policy"))
+            if CORES > 1:  # training keeps one busy, and the next has time to compile the verification
+                in_background(rehearse, trial_of(problem, training.blank), model.has("policy"))
             if self.checkpoint is None:
-                progress = training.run(training.start(), began + self.seconds, lambda _: None)
+                progress = training.run(training.start(), self.seconds, lambda _: None)
             else:
                 file = Checkpoint(Path(self.checkpoint).expanduser(), training)
-                progress = training.run(file.resume(), began + self.seconds, file.keep)
+                progress = training.run(file.resume(), self.seconds, file.keep)
             hurried = progress.schedule.hurried
-            method = f"neural, {progress.schedule.rounds} rounds" + ", cut short by `seconds`" * hurried
+            method = f"neural, to round {progress.schedule.rounds}" + ", cut short by `seconds`" * hurried
             critic = training.critic(progress)
             solution, verdict = examined(problem, critic, method, self.tol, began)
             if critic.has_free_level and _is_offset(verdict):  # the level changes no control

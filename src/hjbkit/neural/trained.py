@@ -50,7 +50,7 @@ class Scatter(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Trained(Critic):
-    errors: Scatter
+    errors: Scatter  # at time zero and at the horizon
     obstacle: Scatter | None  # its function, which outlines it when the model's code is missing
 
     kind = "network"
@@ -74,12 +74,13 @@ class Trained(Critic):
 
     @query
     def error(self, state: State) -> Array:
-        """The gaps of nearby starts, and at least half the mean one."""
-        distances = jnp.maximum(self.errors.distances(self.space, state.y), 0)
-        nearness = (distances + self.errors.values.size ** (-2 / self.space.dim)) ** -2.0
-        error = jnp.maximum(
-            self.errors.values @ nearness / nearness.sum(axis=0), self.errors.values.mean() / 2
+        """The gaps of nearby starts, and at least half the mean one. It may grow towards the horizon."""
+        gaps, distances = self.errors.values, jnp.maximum(self.errors.distances(self.space, state.y), 0)
+        nearness = (distances + len(distances) ** (-2 / self.space.dim)) ** -2.0
+        first, last = jnp.maximum(
+            gaps @ nearness / nearness.sum(axis=0), gaps.mean(axis=1, keepdims=True) / 2
         )
+        error = first + state.t / self.horizon * jnp.maximum(last - first, 0)
         return jnp.where(self.value(state) == -jnp.inf, 0, error)
 
     def variables(self, sign: float) -> Variables:
@@ -158,7 +159,13 @@ def examined(
         obstacle = Scatter(state.y, tabulate(model, ["obstacle"], state)["obstacle"])
     parts = {field.name: getattr(critic, field.name) for field in dataclasses.fields(critic)}
     verdict = judge(trial_of(problem, critic), model.has("policy"), tol, seed)
-    found = Trained(**parts, errors=Scatter(verdict.starts.y, MARGIN * verdict.gaps), obstacle=obstacle)
+    last = verdict.gaps
+    if critic.timed:
+        end = State.of(verdict.starts.y, float(critic.horizon), verdict.starts.regime)
+        last = np.nan_to_num(np.abs(critic.value(end) - tabulate(model, ["final"], end)["final"]))
+    found = Trained(
+        **parts, errors=Scatter(verdict.starts.y, MARGIN * np.stack([verdict.gaps, last])), obstacle=obstacle
+    )
     size = sum(weight.size for weight in critic.weights)
     report = Report(method, size, time.perf_counter() - began, MARGIN * verdict.gap, verified=verdict.ok)
     return Solution(problem, jax.device_put(found), report, evaluated=model.has("policy")), verdict

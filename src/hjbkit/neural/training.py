@@ -74,8 +74,10 @@ class Training:
     def critic(self, progress: Progress) -> Critic:
         return replace(self.blank, weights=progress.weights, units=progress.units)
 
-    def run(self, progress: Progress, deadline: float, keep: Callable[[Progress], None]) -> Progress:
+    def run(self, progress: Progress, seconds: float, keep: Callable[[Progress], None]) -> Progress:
         """Until the schedule is over. `keep` sees the progress after each block of rounds."""
+        jax.block_until_ready(self._round(progress))  # which compiles, and so is not on the clock
+        deadline = time.perf_counter() + seconds
         while not progress.schedule.is_over:
             losses: list[float] = []
             times = [time.perf_counter()]
