@@ -68,3 +68,10 @@ def test_missed_tolerance_fails_but_keeps_the_solution():
     result = run("solve", "three-peaks", "--points", "33", "--tol", "1e-6", "--no-figures")
     assert result.exit_code == 1 and "out of reach" in result.output
     assert hk.load("results/three-peaks.nc").report.points == (33,)
+
+
+def test_solver_settings_reach_the_solver():
+    assert "no setting of the solver Grid" in run("solve", "three-peaks", "--seconds", "3").output
+    assert "Did you mean 'neural'" in run("solve", "three-peaks", "--solver", "nueral").output
+    assert run("solve", "lqg", "--dim", "1", "--no-figures").exit_code == 0
+    assert hk.load("results/lqg.nc").gradient([0.5]).shape == (1,)

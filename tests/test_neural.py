@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import logging
 
@@ -50,6 +51,8 @@ def test_interrupted_run_resumes_to_the_very_same_network(tmp_path, caplog):
     for other, seed in ((problem, 1), (problem.replace(gamma=0.6), 0)):
         with pytest.raises(hk.ProblemError, match="no checkpoint of this problem"):
             hk.solve(other, hk.Neural(seed=seed, checkpoint=path))
+    with contextlib.suppress(hk.AccuracyError):  # a hurried run must not spoil the file
+        hk.solve(problem, hk.Neural(checkpoint=path, seconds=1e-6))
     assert path.read_bytes() == kept
     caplog.clear()
     np.testing.assert_array_equal(
