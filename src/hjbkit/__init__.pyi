@@ -17,6 +17,13 @@ from .problem.objective import Minimize as Minimize
 from .problem.problem import Problem as Problem
 from .process.simulation import Paths as Paths
 from .process.simulation import simulate as simulate
+from .returns.distribution import ReturnDistribution as ReturnDistribution
+from .returns.imputations import categorical_imputation as categorical_imputation
+from .returns.imputations import quantile_imputation as quantile_imputation
+from .returns.representations import Categorical as Categorical
+from .returns.representations import Quantiles as Quantiles
+from .returns.statistical import statistical_residual as statistical_residual
+from .returns.verb import return_distribution as return_distribution
 from .solution.report import Report as Report
 from .solution.solution import Solution as Solution
 from .solving.stationary import StationaryDistribution as StationaryDistribution

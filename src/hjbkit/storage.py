@@ -12,8 +12,8 @@ from hjbkit.solution.solution import Solution
 
 
 @float64
-def load(path: str | os.PathLike[str], problem: Problem | None = None, *, network: Any = None) -> Solution:
-    """Open a file from `Solution.save`. It holds no code, and none is run.
+def load(path: str | os.PathLike[str], problem: Problem | None = None, *, network: Any = None) -> Any:
+    """Open a file from `save`, as the `Solution` or `ReturnDistribution` that wrote it. It holds no code, and none is run.
 
     Values, gradients, errors, the report, plots and a grid's tabulated policy work as they are. With the
     `problem` that was solved, so does the rest. A network of your own needs a `network` built like it.
@@ -37,4 +37,9 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None, *, networ
         found = Trained.restore(stored.arrays, outline, None if stored.evaluated else model, network)
     else:
         raise ProblemError(f"{path} holds a {stored.kind!r} solution, which needs a newer hjbkit.")
-    return Solution(problem, found, stored.report, outline, stored.evaluated)
+    solution = Solution(problem, found, stored.report, outline, stored.evaluated)
+    if stored.returns is None:
+        return solution
+    from hjbkit.returns.verb import restore
+
+    return restore(solution, stored.arrays, stored.returns)

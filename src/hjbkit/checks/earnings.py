@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +37,11 @@ class Outcome(NamedTuple):
     weight: Array  # the discount so far; zero once the path has ended
     event: Array
 
+    @classmethod
+    def at(cls, starts: State) -> "Outcome":
+        zero = np.zeros(len(starts.t))
+        return cls(starts, zero, zero, zero + 1, zero.astype(int))
+
 
 class _Means(NamedTuple):
     total: float
@@ -56,18 +62,12 @@ class Trial:
         if fading and model.is_endless:  # under a weak discount, the bias of the steps adds up for long
             share = np.clip(0.25 * np.sqrt(fading), 0.004, share)
         self.tempo = Tempo(np.float64(time_scale), np.float64(haste * share))
-        # A network's weights are arguments, so that its code is compiled once. A grid's tables are constants.
-        self._follow, self._probe = (
-            functools.partial(compiled, found)
-            if isinstance(found, Smooth)
-            else hot_loop(functools.partial(plain, found))
-            for plain, compiled in _EXPERIMENTS
-        )
+        self._follow, self._probe = compiled_for(found, _follow), compiled_for(found, _probe)
 
     def earn(self, starts: State, spread: float, key: Array, hopeless: float = -np.inf) -> Outcome:
         """Follow the policy until what is left is small against the value's `spread`, or the mean is `hopeless`."""
-        model, zero, rate = self.model, np.zeros(len(starts.t)), float(self.model.discount_rate)
-        outcome, history = Outcome(starts, zero, zero, zero + 1, zero.astype(int)), []
+        model, rate = self.model, float(self.model.discount_rate)
+        outcome, history = Outcome.at(starts), []
         for call in itertools.count(1):
             before = outcome.earned
             outcome, rest = jax.device_get(self._follow(model, self.tempo, outcome, key, call))
@@ -103,6 +103,15 @@ class Trial:
                 total += weight * (now.total - halfway.total) / (halfway.weight - now.weight)
                 break
         return outcome._replace(earned=total)
+
+    def follow_to_end(self, starts: State) -> Outcome:
+        """Until each path has ended, or no longer counts."""
+        outcome, key = Outcome.at(starts), jax.random.key(0)
+        for call in range(MOST_STEPS // STEPS_PER_CALL):
+            outcome = jax.device_get(self._follow(self.model, self.tempo, outcome, key, call)[0])
+            if outcome.weight.max() < 1e-4:
+                break
+        return outcome
 
     @functools.cached_property
     def _settled(self) -> float:
@@ -155,7 +164,14 @@ def _stop_payoff(model: Model, state: State) -> Array:
     return jnp.where(over, -jnp.inf, model.payoff("stop", state.y))
 
 
-_EXPERIMENTS = [(plain, hot_loop(plain)) for plain in (_follow, _probe)]
+_compiled = functools.cache(hot_loop)
+
+
+def compiled_for(found: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A network's weights are arguments, so that its code is compiled once. A grid's tables are constants."""
+    if isinstance(found, Smooth):
+        return functools.partial(_compiled(function), found)
+    return hot_loop(functools.partial(function, found))
 
 
 def time_scale_of(model: Model, found: Any) -> float:

@@ -91,8 +91,8 @@ def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
     shortfall, noise = value - outcome.earned.mean(axis=1), _standard_error(outcome.earned)
     # Sampling noise widens every gap. It is taken out, but never trusted to explain more than half.
     trust = np.sqrt(max(0.25, 1 - np.mean(noise**2) / (np.mean(shortfall**2) + 1e-300)))
-    # One wild path, as heavy tails bring, shows nothing more than the usual start does.
-    proven = np.maximum(np.abs(shortfall) - 2 * noise, 0) + 2 * np.median(np.abs(shortfall))
+    # One wild path, as heavy tails bring, must not fail a solution.
+    proven = np.maximum(np.abs(shortfall) - 2 * noise, 0) + TOLERANCE * spread
     unearned = np.nan_to_num(np.minimum(np.abs(shortfall), proven) * trust, nan=spread, posinf=spread)
     unearned[failed] = spread
     beaten = np.zeros_like(value) if evaluated else (_best_other_plan(trial, starts, key) - value).clip(0)

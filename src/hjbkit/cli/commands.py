@@ -16,7 +16,7 @@ from hjbkit.errors import AccuracyError, Error, ProblemError, unknown_word
 from hjbkit.progress import showing_progress
 
 SOLVERS = {"grid": "Grid", "neural": "Neural", "residual-gradient": "ResidualGradient"}
-PAPERS = ["munos1999"]
+PAPERS = ["munos1999", "wiltzer2022"]
 
 app = typer.Typer(
     help="Continuous-time optimal control: value functions, policies and error estimates.",
@@ -52,6 +52,9 @@ def solve(
     checkpoint: Annotated[
         Path | None, typer.Option(help="For neural: a file to keep and resume training.")
     ] = None,
+    returns: Annotated[
+        bool, typer.Option("--returns", help="Also find the distribution of the return.")
+    ] = False,
     figures: Annotated[bool, typer.Option(help="Whether to draw figures.")] = True,
 ) -> None:
     """Solve a problem, print the report, and write the solution and its figures."""
@@ -74,13 +77,15 @@ def solve(
             with showing_progress("Drawing"):
                 written = _draw(solution, out, name)
             print(*(f"wrote {path}" for path in written), sep="\n")
+        if returns:
+            _write_returns(solution, out / f"{name}-returns", figures)
         if shortfall:
             raise shortfall
 
 
 @app.command()
 def reproduce(
-    paper: Annotated[str, typer.Argument(help="munos1999")],
+    paper: Annotated[str, typer.Argument(help="munos1999 or wiltzer2022")],
     out: Annotated[Path, typer.Option(help="The folder in which the paper gets its own.")] = Path("results"),
     seeds: Annotated[int, typer.Option(min=1, help="How many times to repeat each training.")] = 5,
     effort: Annotated[float, typer.Option(min=1e-3, help="Scales the length of each training.")] = 1.0,
@@ -129,10 +134,25 @@ def _draw(solution: "hk.Solution", out: Path, name: str) -> list[Path]:
         panels.remove("policy")
     paths = [out / f"{name}-{panel}.png" for panel in panels]
     for panel, path in zip(panels, paths, strict=True):
-        figure = solution.plot(panel)
-        figure.savefig(path, dpi=200)
-        plt.close(figure)
+        _save_figure(solution.plot(panel), path)
     return paths
+
+
+def _write_returns(solution: "hk.Solution", stem: Path, figures: bool) -> None:
+    with showing_progress("Finding the return's distribution"):
+        returns = hk.return_distribution(solution)
+    returns.save(f"{stem}.nc")
+    print(returns.report, f"wrote {stem}.nc", sep="\n")
+    if figures:
+        _save_figure(returns.plot(), Path(f"{stem}.png"))
+        print(f"wrote {stem}.png")
+
+
+def _save_figure(figure: Any, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure.savefig(path, dpi=200)
+    plt.close(figure)
 
 
 @contextlib.contextmanager

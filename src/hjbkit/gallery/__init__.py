@@ -32,6 +32,11 @@ _CASES = {
         "any_dimension",
         "Steer a diffusion to the origin in 100 dimensions (options: dim, strength)",
     ),
+    "two-lotteries": ("known_returns", "Walk to one of two random prizes; the law jumps with the choice"),
+    "brownian-income": ("known_returns", "An income that diffuses, whose present value is normal"),
+    "dufresne": ("known_returns", "A lognormal dividend, whose present value has a heavy tail"),
+    "first-passage": ("known_returns", "A prize on first reaching zero (option: drift)"),
+    "on-off": ("known_returns", "A payment that switches on and off, whose present value has a beta law"),
 }
 
 

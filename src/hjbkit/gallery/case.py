@@ -13,6 +13,8 @@ import hjbkit as hk
 class Case:
     problem: hk.Problem
     exact_value: Callable[..., np.ndarray] | None = None
+    exact_returns: Callable[..., Any] | None = None
+    """Given `(x, regime=0)`, the law of the return, with SciPy's `mean`, `std`, `cdf` and `ppf`."""
 
 
 def on_states(formula: Callable[..., Any], dim: int) -> Callable[..., np.ndarray]:

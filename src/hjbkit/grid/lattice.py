@@ -28,6 +28,7 @@ class Lattice:
     space: Space
     cells: Array  # (d, 1), across the window
     padding: Array  # (2, d, 1), cells past the low and the high face
+    bend: Array = BEND  # for all axes, or (d, 1)
 
     @property
     def periodic(self) -> np.ndarray:
@@ -61,6 +62,14 @@ class Lattice:
     def in_window(self, table: np.ndarray) -> np.ndarray:
         return self.layers(table)[(slice(None), *self.window)]
 
+    def outer_sums(self, table: np.ndarray) -> np.ndarray:
+        """Over the outer tenth of each open face's padding, (2, d, 1)."""
+        outer = np.zeros(self.padding.shape)
+        for side, axis, _ in np.argwhere(self.space.faces("open")):
+            layers = np.moveaxis(self.layers(table), axis + 1, 0)[:: 1 - 2 * side]
+            outer[side, axis] = layers[: 1 + self.padding[side, axis, 0] // 10].sum()
+        return outer
+
     def states(self, t: float = 0.0) -> State:
         """Every node in every regime."""
         return self.space.in_all_regimes(self.nodes(), t)
@@ -72,7 +81,7 @@ class Lattice:
 
     def coordinates(self, position: Array) -> Array:
         xp = namespace(position, self.cells)
-        offset, bend = position - self.padding[0], BEND * self.cells
+        offset, bend = position - self.padding[0], self.bend * self.cells
         inside = xp.clip(offset, 0, self.cells)
         share = inside / self.cells
         y = (1 - share) * self.space.window[0] + share * self.space.window[1]
@@ -84,7 +93,7 @@ class Lattice:
         offset = (y - self.space.window[0]) / self.spacing
         if not self.space.faces("open").any():
             return offset
-        inside, bend = xp.clip(offset, 0, self.cells), BEND * self.cells
+        inside, bend = xp.clip(offset, 0, self.cells), self.bend * self.cells
         past = xp.abs(offset - inside) / bend
         # arcsinh, spelt out because XLA's own is not vectorised
         return self.padding[0] + inside + xp.sign(offset) * bend * xp.log(past + xp.sqrt(1 + past**2))
@@ -94,7 +103,7 @@ class Lattice:
         if not self.space.faces("open").any():
             return self.spacing
         xp = namespace(y, self.cells)
-        past = (y - xp.clip(y, *self.space.window)) / (BEND * self.space.width)
+        past = (y - xp.clip(y, *self.space.window)) / (self.bend * self.space.width)
         return self.spacing * xp.sqrt(1 + past**2)
 
     def axes(self) -> list[np.ndarray]:

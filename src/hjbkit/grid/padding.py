@@ -7,6 +7,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from hjbkit.arrays import Array
 from hjbkit.errors import ProblemError
 from hjbkit.grid.lattice import BEND, Lattice
 from hjbkit.problem.model import Model
@@ -34,12 +35,13 @@ class Padding:
     limit: np.ndarray
     least: int  # cells past each open face
     faults: dict[tuple[int, int], str]  # why the limit of a face was lowered
+    bend: Array
 
     @classmethod
-    def survey(cls, space: Space, least: int) -> "Padding":
+    def survey(cls, space: Space, least: int, bend: Array = BEND) -> "Padding":
         # Past a log axis, reach is limited to factors of 1e5 at first and 1e30 at most.
         reach = np.where(space.logs, np.array([[12.0], [70.0]]), np.inf)[..., None]
-        first, limit = BEND * np.arcsinh(reach / (BEND * space.width))[:, None]
+        first, limit = bend * np.arcsinh(reach / (bend * space.width))[:, None]
         space, is_open = jax.device_get(space), space.faces("open")
         return cls(
             space,
@@ -47,11 +49,12 @@ class Padding:
             np.minimum(limit, WIDEST[space.dim - 1]) * is_open,
             least,
             {},
+            bend,
         )
 
     def lattice(self, cells: np.ndarray) -> Lattice:
         counts = np.minimum(np.ceil(self.share * cells - 1e-9).clip(self.least), np.floor(self.limit * cells))
-        return Lattice(self.space, cells, counts.astype(int))
+        return Lattice(self.space, cells, counts.astype(int), self.bend)
 
     def grown(self, faces: np.ndarray) -> "Padding":
         return replace(

@@ -26,11 +26,7 @@ class Masses:
     @property
     def at_edge(self) -> np.ndarray:
         """The mass in the outer tenth of each open face's padding, (2, d, 1)."""
-        lattice, outer = self.lattice, np.zeros(self.lattice.padding.shape)
-        for side, axis, _ in np.argwhere(lattice.space.faces("open")):
-            layers = np.moveaxis(lattice.layers(self.masses), axis + 1, 0)[:: 1 - 2 * side]
-            outer[side, axis] = layers[: 1 + lattice.padding[side, axis, 0] // 10].sum()
-        return outer
+        return self.lattice.outer_sums(self.masses)
 
     def distance_from(self, coarser: "Masses") -> float:
         moved = self.densities - coarser.lattice.resample(coarser.densities, self.lattice)

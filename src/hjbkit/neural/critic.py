@@ -9,6 +9,7 @@ import numpy as np
 from hjbkit.arrays import Array, total
 from hjbkit.errors import ProblemError
 from hjbkit.neural.endgame import has_endgame, with_endgame
+from hjbkit.neural.inputs import count_inputs, network_inputs
 from hjbkit.neural.skeleton import Skeleton
 from hjbkit.neural.units import Units
 from hjbkit.problem.model import Model
@@ -20,10 +21,6 @@ from hjbkit.solution.smooth import Smooth, query
 
 PATIENCE = 0.05
 """The share of the time scale over which waiting is weighed against stopping."""
-
-
-def count_inputs(space: Space, timed: bool) -> int:
-    return space.dim + int(space.faces("periodic")[0].sum()) + timed + space.regimes * (space.regimes > 1)
 
 
 @jax.tree_util.register_dataclass
@@ -107,13 +104,5 @@ class Critic(Smooth):
         return np.asarray(jax.jit(Skeleton.apply, static_argnums=0)(self.skeleton, self.weights, inputs))
 
     def _inputs(self, state: State) -> Array:
-        space, periodic = self.space, self.space.faces("periodic")[0]
-        inputs = [(state.y - self.units.centre) / self.units.half_width]
-        if periodic.any():
-            angles = 2 * np.pi * (state.y - space.window[0]) / space.width
-            inputs = [jnp.where(periodic, jnp.cos(angles), inputs[0]), jnp.sin(angles)[periodic[:, 0]]]
-        if self.timed:  # a value changes fastest just before the horizon
-            inputs.append(2 * jnp.sqrt(1.02 - state.t / self.horizon) - 1.15)
-        if space.regimes > 1:
-            inputs.append(np.arange(space.regimes)[:, None] == state.regime)
-        return jnp.vstack(inputs)
+        horizon, units = self.horizon if self.timed else None, self.units
+        return network_inputs(self.space, horizon, state, units.centre, units.half_width)

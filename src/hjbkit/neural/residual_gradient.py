@@ -13,7 +13,8 @@ import optax
 from hjbkit.arrays import Array, total
 from hjbkit.checks.verify import TOLERANCE
 from hjbkit.errors import ConvergenceError, ProblemError
-from hjbkit.neural.critic import Critic, count_inputs
+from hjbkit.neural.critic import Critic
+from hjbkit.neural.inputs import count_inputs
 from hjbkit.neural.networks import SigmoidLayer
 from hjbkit.neural.skeleton import Skeleton
 from hjbkit.neural.trained import examined

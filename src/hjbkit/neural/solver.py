@@ -13,7 +13,8 @@ from hjbkit.arrays import CORES, in_background
 from hjbkit.checks.verify import TOLERANCE, Verdict, rehearse
 from hjbkit.errors import AccuracyError, ProblemError
 from hjbkit.neural.checkpoint import Checkpoint
-from hjbkit.neural.critic import Critic, count_inputs
+from hjbkit.neural.critic import Critic
+from hjbkit.neural.inputs import count_inputs
 from hjbkit.neural.networks import ValueNetwork
 from hjbkit.neural.ridges import ridge_directions
 from hjbkit.neural.skeleton import Skeleton, split_users_network

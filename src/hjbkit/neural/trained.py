@@ -13,7 +13,8 @@ from hjbkit.arrays import Array, first_largest
 from hjbkit.checks.earnings import Trial
 from hjbkit.checks.verify import Verdict, judge
 from hjbkit.errors import ProblemError
-from hjbkit.neural.critic import Critic, count_inputs
+from hjbkit.neural.critic import Critic
+from hjbkit.neural.inputs import count_inputs
 from hjbkit.neural.networks import SigmoidLayer, ValueNetwork
 from hjbkit.neural.skeleton import split_users_network
 from hjbkit.neural.units import Units

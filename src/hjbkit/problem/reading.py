@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 def read(space: Space, horizon: float, x: Any, t: Any, regime: Any, past_open: bool = False) -> Batch:
     """States (..., d), with times and regimes that broadcast against them."""
     x, t, regime = (
-        _numbers(name, given) for name, given in (("A state", x), ("`t`", t), ("`regime`", regime))
+        as_numbers(name, given) for name, given in (("A state", x), ("`t`", t), ("`regime`", regime))
     )
     xp = namespace(x, t, regime)
     if space.dim == 1 and x.shape[-1:] != (1,):
@@ -70,7 +70,7 @@ def read(space: Space, horizon: float, x: Any, t: Any, regime: Any, past_open: b
     return Batch(State(space.confine(xp.clip(y, low, high)), t, regime), shape, inside.all(axis=0) & valid)
 
 
-def _numbers(name: str, given: Any) -> Array:
+def as_numbers(name: str, given: Any) -> Array:
     if not isinstance(given, np.ndarray | float | int) and is_traced(*jax.tree.leaves(given)):
         return jax.numpy.asarray(given, dtype=float)
     return as_array(name, given)

@@ -55,19 +55,23 @@ def draw(
         painters += parts if panel == "policy" else [_PAINTERS[panel]]
     if not painters:
         raise ProblemError("This problem has nothing to choose, so there is no policy to draw.")
-    columns = len(painters) if len(painters) < 4 else 2 if len(painters) == 4 else 3
-    rows = -(-len(painters) // columns)
-    figure = plt.figure(figsize=(5 * columns, 3.9 * rows), layout="constrained")
-    for place, paint in enumerate(painters, start=1):
-        axes = figure.add_subplot(rows, columns, place)
-        _label_axes(axes, view)
+    figure, grid = panel_grid(len(painters))
+    for axes, paint in zip(grid, painters, strict=True):
+        label_axes(axes, view)
         axes.set_title(paint(axes, solution, view) + view.caption, loc="left", fontsize=11, parse_math=False)
     return figure
 
 
+def panel_grid(count: int) -> tuple[Figure, list[Axes]]:
+    columns = count if count < 4 else 2 if count == 4 else 3
+    rows = -(-count // columns)
+    figure = plt.figure(figsize=(5 * columns, 3.9 * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
 def _value(axes: Axes, solution: "Solution", view: View) -> str:
     name, value = "value" if solution.outline.sign > 0 else "cost", view.sample(solution.value)
-    _field(axes, view, value, name, cmap="viridis")
+    draw_field(axes, view, value, name, cmap="viridis")
     if view.is_map:
         _contours(axes, solution, view, value[0], "white")
     elif np.isfinite(solution.report.error):
@@ -87,10 +91,12 @@ def _policy(axes: Axes, solution: "Solution", view: View, part: int) -> str:
     if view.is_map and 0 < len(levels) <= 9:
         palette = colors.ListedColormap(plt.get_cmap("coolwarm")(np.linspace(0.1, 0.9, len(levels))))
         rank = np.ma.array(np.searchsorted(levels, u.data), mask=u.mask)
-        bar = _field(axes, view, rank, name * (part != STOP), cmap=palette, vmin=-0.5, vmax=len(levels) - 0.5)
+        bar = draw_field(
+            axes, view, rank, name * (part != STOP), cmap=palette, vmin=-0.5, vmax=len(levels) - 0.5
+        )
         bar.set_ticks(range(len(levels)), labels=labels)
     else:
-        _field(axes, view, u, name * (part != STOP), cmap="coolwarm")
+        draw_field(axes, view, u, name * (part != STOP), cmap="coolwarm")
         if part == STOP:
             axes.set_yticks(levels, labels=labels)
     return "Stopping rule" if part == STOP else "Policy"
@@ -142,19 +148,19 @@ def _residual(axes: Axes, solution: "Solution", view: View) -> str:
     limit = (
         max(np.quantile(np.abs(residual.data), 0.98), 1e-9 * np.ptp(view.sample(solution.value).data)) or 1.0
     )
-    _field(axes, view, residual, "residual", extend="both", cmap="RdBu_r", vmin=-limit, vmax=limit)
+    draw_field(axes, view, residual, "residual", extend="both", cmap="RdBu_r", vmin=-limit, vmax=limit)
     return "HJB residual"
 
 
 def _error(axes: Axes, solution: "Solution", view: View) -> str:
-    _field(axes, view, view.sample(solution.error), "absolute error", cmap="magma_r")
+    draw_field(axes, view, view.sample(solution.error), "absolute error", cmap="magma_r")
     return "Estimated error"
 
 
 _PAINTERS = {"value": _value, "trajectories": _trajectories, "residual": _residual, "error": _error}
 
 
-def _field(
+def draw_field(
     axes: Axes, view: View, by_regime: np.ndarray, name: str, extend: str = "neither", **colouring: Any
 ) -> Any:
     """Curves, or a map; gives its colour bar."""
@@ -189,7 +195,7 @@ def _contours(axes: Axes, solution: "Solution", view: View, value: np.ma.MaskedA
             axes.contour(*view.coordinates, level, [0], colors=INKS[1], linewidths=1)
 
 
-def _label_axes(axes: Axes, view: View) -> None:
+def label_axes(axes: Axes, view: View) -> None:
     for side, axis in zip("xy", view.axes, strict=False):
         axes.set(**{f"{side}scale": axis.scale, f"{side}lim": (axis.low, axis.high)})
         if axis.scale == "linear":

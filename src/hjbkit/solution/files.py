@@ -29,11 +29,15 @@ class Stored(NamedTuple):
     outline: Outline
     report: Report
     evaluated: bool
+    returns: Any
 
 
-def write(solution: "Solution", path: str | os.PathLike[str]) -> None:
+def write(
+    solution: "Solution", path: str | os.PathLike[str], more: Variables | None = None, returns: Any = None
+) -> None:
+    """A return distribution adds `more` variables, and the description of its `returns`."""
     outline = solution.outline
-    variables = solution.representation.variables(outline.sign)
+    variables = solution.representation.variables(outline.sign) | (more or {})
     variables["probe_states"] = ("axis", "probe"), outline.probe_states
     variables |= {
         _probe_name(name): ((f"{_probe_name(name)}_entry",), numbers)
@@ -47,6 +51,7 @@ def write(solution: "Solution", path: str | os.PathLike[str]) -> None:
         "probes": list(outline.probes),
         "evaluated": solution.evaluated,
         "report": dataclasses.asdict(solution.report),
+        "returns": returns,
     }
     labels = {f"axis{k}": axis.name for k, axis in enumerate(outline.states)}
     write_file(path, solution.representation.kind, description, variables, labels)
@@ -126,8 +131,8 @@ def read(path: str | os.PathLike[str]) -> Stored:
         arrays["probe_states"],
         {name: arrays[_probe_name(name)] for name in description["probes"]},
     )
-    report = Report(**description["report"] | {"points": tuple(description["report"]["points"])})
-    return Stored(kind, arrays, outline, report, description["evaluated"])
+    report = Report.restore(description["report"])
+    return Stored(kind, arrays, outline, report, description["evaluated"], description.get("returns"))
 
 
 def _probe_name(name: str) -> str:

@@ -1,6 +1,7 @@
 """How a solution was found, and how far it can be trusted."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Report:
     """The share on which the last two grids disagree about that."""
     verified: bool | None = None
     """Whether a network passed `verify`."""
+    measure: str = "the value's range"
+    """What `error` is divided by."""
+
+    @classmethod
+    def restore(cls, fields: dict[str, Any]) -> "Report":
+        return cls(**fields | {"points": tuple(fields["points"])})
 
     def __str__(self) -> str:
         rows = {"method": self.method}
@@ -32,7 +39,7 @@ class Report:
             rows["size"] = f"{self.size:,} weights"
         rows["seconds"] = f"{self.seconds:.2f}"
         rows["estimated error"] = (
-            f"{self.error:.1e} of the value's range" if self.error < float("inf") else "unknown"
+            f"{self.error:.1e} of {self.measure}" if self.error < float("inf") else "unknown"
         )
         if self.verified is not None:
             rows["verification"] = "passed" if self.verified else "FAILED: this is not the value function"

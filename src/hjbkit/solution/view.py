@@ -19,14 +19,22 @@ class View:
     anchor: np.ndarray  # a state on the slice
     t: float
     regimes: list[int]  # one for a map, any number for curves
+    fineness: float = 1.0
 
     @classmethod
-    def of(cls, outline: Outline, at: Mapping[str, float], t: float, regime: int | None) -> "View":
-        """Shows the first two axes that `at` leaves free, and holds the others at their middle."""
+    def of(
+        cls, outline: Outline, at: Mapping[str, float], t: float, regime: int | None, through: bool = False
+    ) -> "View":
+        """Shows the first two axes that `at` leaves free, and holds the others at their middle.
+
+        If `at` is a whole state, a view `through` it shows the first two axes.
+        """
         names = [axis.name for axis in outline.states]
         for name in at.keys() - names:
             raise unknown_word("An axis in `at`", name, names)
-        shown = [k for k, name in enumerate(names) if name not in at][:2]
+        shown = [k for k, name in enumerate(names) if name not in at][:2] or list(
+            range(len(names) * through)
+        )[:2]
         if not shown:
             raise ProblemError("`at` fixes every axis. Leave one or two free to draw along.")
         anchor = [as_finite(f"`at[{a.name!r}]`", at.get(a.name, along(a, 3)[1])) for a in outline.states]
@@ -59,7 +67,12 @@ class View:
     def mesh(self, count: int | None = None) -> np.ndarray:
         """States to draw on, or `count` a side to start from. The first shown axis is last, as in images."""
         fine = 801 if not self.is_map else 321 if len(self.anchor) <= 4 else 65
-        lines = [along(a, 2 * count + 1)[1::2] if count else along(a, fine) for a in self.axes]
+        lines = [
+            along(a, 2 * count + 1)[1::2]
+            if count
+            else along(a, round(fine * (self.fineness if self.is_map else 1)))
+            for a in self.axes
+        ]
         x = np.tile(self.anchor, (*map(len, lines), 1))
         x[..., self.shown] = np.stack(np.meshgrid(*lines), axis=-1)
         return x

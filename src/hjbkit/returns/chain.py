@@ -1,0 +1,168 @@
+"""The closed loop on a lattice at one time, as branches from each node to the laws in a table.
+
+The table's rows are the nodes' own laws, then those of the next time slice if there is one, then exit payoffs.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from hjbkit.arrays import map_lanes
+from hjbkit.errors import ConvergenceError
+from hjbkit.grid.lattice import Lattice
+from hjbkit.grid.linear import Inverse
+from hjbkit.grid.padding import Undefined
+from hjbkit.problem.model import Model
+from hjbkit.problem.probing import tabulate
+from hjbkit.process.branching import Branches, Stepping, branch
+from hjbkit.returns.cells import layout
+from hjbkit.returns.interpolation import interpolation
+from hjbkit.returns.lottery import exit_laws
+
+LAYER = 8
+LEAK = 1e-11
+"""Taken off each discount, so that a state at rest has the value zero."""
+
+
+class Laws(NamedTuple):
+    means: np.ndarray  # (rows, cells)
+    variance: np.ndarray
+    bounds: np.ndarray  # the least and the greatest possible return
+
+    @property
+    def value(self) -> np.ndarray:
+        return self.means @ layout(self.means.shape[1]).masses
+
+
+@dataclass(frozen=True)
+class Chain:
+    lattice: Lattice
+    chance: np.ndarray  # (nodes, branches)
+    reward: np.ndarray
+    discount: np.ndarray  # zero if the reward is all
+    duration: np.ndarray  # (nodes,)
+    feet: sparse.csr_array  # (nodes * branches, rows)
+    known: Laws  # the rows after the nodes' own
+    dead: np.ndarray  # (nodes,): where the return is infinitely bad
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        noises: tuple[int, ...],
+        stepping: Stepping,
+        lattice: Lattice,
+        t: float,
+        later: Laws,
+    ) -> "Chain":
+        """`later` holds the laws at the time `stepping.until`, and has no rows if that is never."""
+        states, rate = lattice.states(t), float(model.discount_rate)
+        size, widths = len(states.t), lattice.cell(states.y) * lattice.cells + 0 * states.y
+        compute = functools.partial(branch, model.within(lattice.walls), noises, stepping)
+        found = map_lanes(compute, states, widths, lanes=128 if size < 1500 else 1024)
+        if lattice.space.dim == 1 and noises:
+            found = _split_near_ends(found, lattice, t)
+        chance, reward, foot, goes_on, draws_exit = jax.tree.map(lambda field: field.swapaxes(-1, -2), found)
+        blocked = tabulate(model, ["obstacle"], states).get("obstacle", 1) <= 0
+        dead = blocked | ((reward == -np.inf) & (chance > 0)).any(axis=1)
+        faulty = ~dead & ~np.isfinite(reward + chance + foot.y.sum(axis=0)).all(axis=1)
+        if faulty.any():
+            raise Undefined(states.take(faulty))
+        live = ~dead[:, None] & (chance > 0)
+        chance = np.where(dead[:, None], np.arange(chance.shape[1]) == 0, chance)
+        goes_on, draws_exit, duration = goes_on & live, draws_exit & live, np.where(live, foot.t - t, 0)
+        foot = jax.tree.map(lambda field: field.reshape(*field.shape[:-2], -1), foot)
+
+        going, drawing = np.flatnonzero(goes_on), np.flatnonzero(draws_exit)
+        blocks = [sparse.csr_array((0, size))]
+        if going.size:
+            blocks = [interpolation(lattice, foot.take(going), rough=~duration.any(axis=1), dead=dead)]
+        if len(later.means):
+            lag = (duration.ravel()[going, None] / (stepping.until - t)).clip(max=1)
+            lag[lag > 1 - 1e-9] = 1
+            blocks = [sparse.hstack([blocks[0] * (1 - lag), blocks[0] * lag], "csr")]
+        if drawing.size:
+            means, variance, extremes = exit_laws(model, foot.take(drawing), later.means.shape[1])
+            bounds = np.array([min(later.bounds[0], extremes.min()), max(later.bounds[1], extremes.max())])
+            later = Laws(np.vstack([later.means, means]), np.append(later.variance, variance), bounds)
+            blocks = [sparse.block_diag([*blocks, sparse.eye_array(len(drawing))], "csr")]
+        rows = np.append(going, drawing)
+        feet = (
+            sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (chance.size, len(rows)))
+            @ blocks[0]
+        )
+        discount = np.where(goes_on | draws_exit, np.exp(-rate * duration) * (1 - LEAK), 0)
+        arrays = map(np.ascontiguousarray, (chance, np.where(live, reward, 0), discount))
+        return cls(lattice, *arrays, np.sum(chance * duration, axis=1), feet, later, dead)
+
+    @property
+    def size(self) -> int:
+        return len(self.chance)
+
+    def transitions(self, power: int) -> sparse.csr_array:
+        """(nodes, rows), with the discount to this power."""
+        weights, width = (self.chance * self.discount**power).ravel(), self.chance.shape[1]
+        starts = np.arange(0, weights.size + 1, width)
+        return (
+            sparse.csr_array((weights, np.arange(weights.size), starts), (self.size, weights.size))
+            @ self.feet
+        )
+
+    def bounds(self) -> np.ndarray:
+        """Of the returns that the branches can add up to."""
+        used = (self.chance > 0) & ~self.dead[:, None]
+        reward, discount = self.reward[used], self.discount[used]
+        loops = np.diff((self.feet[:, : self.size] != 0).indptr).reshape(used.shape)[used] > 0
+        for_ever = (reward / (1 - discount))[loops | (discount == 0)]
+        ends = [
+            np.where(discount > 0, reward + discount * bound, reward)
+            for bound in self.known.bounds[np.isfinite(self.known.bounds)]
+        ]
+        possible = np.concatenate([for_ever, *ends])
+        return np.array([possible.min(), possible.max()])
+
+
+def _split_near_ends(found: Branches, lattice: Lattice, t: float) -> Branches:
+    """Near an end of the process, a foot goes to one of its two nodes by chance.
+
+    There the chance of escape is linear in the distance, and quantiles are not: interpolating them would turn
+    a rare large loss into a common small one.
+    """
+    over = ~((found.foot.t > t) & (found.chance > 0)).any(axis=0)
+    if over.all() or not over.any():
+        return found
+    zone = lattice.largest_near(over, LAYER)[
+        lattice.nearest(found.foot.y.reshape(1, -1), found.foot.regime.ravel())
+    ]
+    split = zone.reshape(found.chance.shape) & found.goes_on
+    position = lattice.position(found.foot.y[0]).clip(0, lattice.shape[0] - ~lattice.periodic[0])
+    share = np.where(split, position % 1, 0)
+
+    def side(weight: np.ndarray, position: np.ndarray) -> Branches:
+        y = np.where(split, lattice.coordinates(position), found.foot.y)
+        return found._replace(chance=found.chance * weight, foot=found.foot._replace(y=y))
+
+    sides = side(1 - share, np.floor(position)), side(share, np.ceil(position))
+    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-2), *sides)
+
+
+class Sums:
+    """Expected sums along the chain, with the discount to some power."""
+
+    def __init__(self, moves: sparse.csr_array, dim: int) -> None:
+        size = moves.shape[0]
+        self.own, self.others, self._inverse = moves[:, :size], moves[:, size:], Inverse()
+        matrix = sparse.eye_array(size, format="csr") - self.own
+        self._inverse.update(matrix, 1 if dim == 1 else 3, lambda: matrix)
+
+    def of(self, terms: np.ndarray, transposed: bool = False, tolerance: float = 1e-9) -> np.ndarray:
+        total = self._inverse.solve(terms, tolerance, transposed) if self.own.nnz else terms
+        if not self._inverse.converged:
+            raise ConvergenceError(
+                "The moments of the return did not settle. Raise `discount_rate`, or use hk.simulate."
+            )
+        return total

@@ -1,0 +1,166 @@
+"""The distributional Bellman operator: a node's law is the mixture of the laws of its branches."""
+
+import numpy as np
+
+from hjbkit.grid.kernels import inline, kernel
+from hjbkit.returns import cells
+from hjbkit.returns.cells import SHARPEST, TAIL, TINY, Layout
+
+bent, meeting = inline(cells.bent), inline(cells.meeting)
+
+
+@kernel
+def sweep(
+    table: np.ndarray,
+    nodes: np.ndarray,
+    branches: tuple[np.ndarray, np.ndarray, np.ndarray],
+    interpolation: tuple[np.ndarray, np.ndarray, np.ndarray],
+    layout: Layout,
+    bounds: np.ndarray,
+) -> None:
+    """Update the cell means of these nodes in turn. Quantile functions are interpolated, and branches mixed."""
+    (chance, reward, discount), (starts, columns, weights) = branches, interpolation
+    width, count = chance.shape[1], table.shape[1]
+    means, edges, chances = np.empty((width, count)), np.empty((width, count + 1)), np.empty(width)
+    work = np.empty((5, count + 1))
+    for node in nodes:
+        used, origin = 0, table[node, count // 2]  # which is taken off, to spare digits
+        for branch in range(width):
+            if chance[node, branch] > 0:
+                law, row = means[used], node * width + branch
+                law[:] = reward[node, branch] - origin
+                for entry in range(starts[row], starts[row + 1]):
+                    weight, known = discount[node, branch] * weights[entry], table[columns[entry]]
+                    for k in range(count):
+                        law[k] += weight * known[k]
+                _make_possible(law, bounds[0] - origin, bounds[1] - origin, work[0])
+                _find_edges(law, layout, bounds[0] - origin, bounds[1] - origin, work[0], edges[used])
+                chances[used], used = chance[node, branch], used + 1
+        if used > 1:
+            _mix(means[:used], edges[:used], chances, layout, work, table[node])
+        for k in range(count):
+            table[node, k] = origin + (table[node, k] if used > 1 else means[0, k])
+
+
+@kernel
+def _make_possible(law: np.ndarray, lowest: float, highest: float, rising: np.ndarray) -> None:
+    """A cubic can overshoot the bounds, and can make quantiles cross."""
+    crossed = False
+    for k in range(len(law)):
+        law[k] = min(max(law[k], lowest), highest)
+    for k in range(1, len(law)):
+        crossed |= law[k] < law[k - 1]
+    if crossed:
+        rising[0], falling = law[0], law[-1]
+        for k in range(1, len(law)):
+            rising[k] = max(rising[k - 1], law[k])
+        for k in range(len(law) - 1, -1, -1):
+            falling = min(falling, law[k])
+            law[k] = (rising[k] + falling) / 2
+
+
+@kernel
+def _find_edges(
+    law: np.ndarray, layout: Layout, lowest: float, highest: float, roots: np.ndarray, edges: np.ndarray
+) -> None:
+    count, gaps, shares = len(law), layout.gaps, layout.shares
+    for k in range(count - 1):
+        roots[k + 1] = np.sqrt((law[k + 1] - law[k]) / gaps[k])
+    roots[0], roots[count] = roots[1], roots[count - 1]
+    for k in range(count - 1):
+        edges[k + 1] = law[k] + (law[k + 1] - law[k]) * meeting(shares[k], roots[k], roots[k + 2])
+    edges[0] = max(law[0] + TAIL * (law[0] - edges[1]), lowest)
+    edges[count] = min(law[-1] + TAIL * (law[-1] - edges[count - 1]), highest)
+
+
+@kernel
+def _mix(
+    means: np.ndarray,
+    edges: np.ndarray,
+    chances: np.ndarray,
+    layout: Layout,
+    work: np.ndarray,
+    mixed: np.ndarray,
+) -> None:
+    """At any return z, the mixture's CDF and its mean below z are exact sums over the branches.
+
+    They are taken at guesses of its quantiles, which leaves an error of second order in how far those are off.
+    """
+    count, (z, cdf, shortfall, better, _) = len(mixed), work
+    z[:] = 0
+    for branch in range(len(means)):
+        for k in range(count + 1):
+            z[k] += chances[branch] * edges[branch, k]
+    z[0], z[count] = edges[:, 0].min(), edges[:, count].max()
+    for _ in range(3):
+        cdf[:], shortfall[:] = 0, 0
+        for branch in range(len(means)):
+            _add_branch(means[branch], edges[branch], chances[branch], layout, z, cdf, shortfall)
+        cdf[count] = 1
+        if _project(z, cdf, shortfall, layout, better, mixed) <= 1e-3 * (
+            better[count * 3 // 4] - better[count // 4]
+        ):
+            break
+        z[1:count] = better[1:count]
+
+
+@inline
+def _add_branch(
+    means: np.ndarray,
+    edges: np.ndarray,
+    chance: float,
+    layout: Layout,
+    z: np.ndarray,
+    cdf: np.ndarray,
+    shortfall: np.ndarray,
+) -> None:
+    levels, masses, last, k, below = (
+        layout.levels,
+        layout.masses,
+        np.uint32(len(means) - 1),
+        np.uint32(0),
+        0.0,
+    )
+    for j in range(1, len(z)):
+        while k < last and edges[k + np.uint32(1)] <= z[j]:
+            below, k = below + masses[k] * means[k], np.uint32(k + 1)
+        low, high = edges[k], edges[k + np.uint32(1)]
+        if z[j] >= high:
+            height, inside = 1.0, z[j] - means[k]
+        else:
+            scale = 1 / (high - low + TINY)
+            knee = min(max((means[k] - low) * scale, SHARPEST), 1 - SHARPEST)
+            height, area = bent(max((z[j] - low) * scale, 0.0), knee)
+            inside = (high - low) * area
+        cdf[j] += chance * (levels[k] + masses[k] * height)
+        shortfall[j] += chance * (levels[k] * z[j] - below + masses[k] * inside)
+
+
+@inline
+def _project(
+    z: np.ndarray,
+    cdf: np.ndarray,
+    shortfall: np.ndarray,
+    layout: Layout,
+    quantiles: np.ndarray,
+    means: np.ndarray,
+) -> float:
+    """Cell means and quantiles from the exact points. Gives how far off those were."""
+    count, j, before, misfit = len(means), 0, 0.0, 0.0
+    for k in range(1, count):
+        level = layout.levels[k]
+        while j < count - 1 and cdf[j + 1] < level:
+            j += 1
+        mass, width = cdf[j + 1] - cdf[j] + TINY, z[j + 1] - z[j]
+        excess = width * cdf[j + 1] - (shortfall[j + 1] - shortfall[j])
+        share = min(max((level - cdf[j]) / mass, 0.0), 1.0)
+        height, area = bent(share, 1 - min(max(excess / (mass * width + TINY), SHARPEST), 1 - SHARPEST))
+        total = z[j] * level - shortfall[j] + mass * width * area
+        quantiles[k], means[k - 1], before = (
+            z[j] + width * height,
+            (total - before) / layout.masses[k - 1],
+            total,
+        )
+        misfit += abs((quantiles[k] - z[k]) * (level - cdf[k]))
+    means[-1] = (z[count] - shortfall[count] - before) / layout.masses[-1]
+    return misfit

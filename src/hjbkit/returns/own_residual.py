@@ -1,0 +1,92 @@
+"""The statistical residual of a `ReturnDistribution`, with its own statistics differentiated across its cells."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from hjbkit.arrays import float64, map_lanes
+from hjbkit.problem.arguments import as_array
+from hjbkit.problem.probing import tabulate
+from hjbkit.problem.reading import read
+from hjbkit.problem.space import State
+from hjbkit.returns.cells import layout
+from hjbkit.returns.imputations import categorical_imputation, quantile_imputation
+from hjbkit.returns.representations import Categorical, Quantiles
+from hjbkit.returns.statistical import Jet, broadcast, motion_at, residual
+
+if TYPE_CHECKING:
+    from hjbkit.returns.distribution import ReturnDistribution
+
+DECILES = np.arange(1, 10) / 10
+
+
+@float64
+def own_residual(returns: "ReturnDistribution", x: Any, z: Any, t: Any, regime: Any) -> np.ndarray:
+    """Zero where the return is certain or infinite, and where the process is over."""
+    solution, form = returns.solution, returns.representation
+    model = solution.require_problem("residual").closed_loop(solution.policy)
+    space, horizon = solution.outline.space, solution.outline.horizon
+    state, batch, _ = read(space, horizon, x, t, regime)
+    laws, steps = returns.laws(state), returns.law.resolution + 1e-3 * space.width
+    if z is None:
+        shape, z = (*batch, len(DECILES)), laws.exact.quantile(laws.exact.rows, DECILES)[0].ravel()
+        rows, given = np.arange(len(state.t)).repeat(len(DECILES)), False
+    else:
+        shape, given = broadcast(batch, z := as_array("`z`", z)), True
+        rows, z = (
+            np.broadcast_to(part, shape).ravel() for part in (np.arange(len(state.t)).reshape(batch), z)
+        )
+    motion, periodic = motion_at(model, state), space.faces("periodic")[0]
+
+    def statistics(y: np.ndarray, t: np.ndarray = state.t, regime: Any = state.regime) -> np.ndarray:
+        cells = returns.laws(State(space.confine(y), t, regime + 0 * state.regime)).cells
+        return (cells.mass if isinstance(form, Categorical) else cells.mean).T
+
+    def along(way: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first and second derivative, from a parabola that fits in the window."""
+        length = 1 / np.maximum(np.abs(way / steps).max(axis=0), 1e-100)
+        reach = np.abs(length * way)
+        centre = np.where(
+            periodic, state.y, np.clip(state.y, space.window[0] + reach, space.window[1] - reach)
+        )
+        before, middle, after = (statistics(centre + side * length * way) for side in (-1, 0, 1))
+        bend = (before - 2 * middle + after) / length**2
+        offset = (
+            np.sum((state.y - centre) * way / steps**2, axis=0)
+            * length**2
+            / np.sum((length * way / steps) ** 2, axis=0).clip(1e-100)
+        )
+        return (after - before) / (2 * length) + offset * bend, bend
+
+    stretch, logs = space.stretch(state.y), np.array(space.logs)[:, None]
+    shaken, bent = np.array([along(column / stretch) for column in motion.noise]).swapaxes(0, 1)
+    # On a log axis, a straight line in x is bent.
+    bent = bent.sum(axis=0) + along(-1.0 * logs * np.sum((motion.noise / stretch) ** 2, axis=0))[0]
+    drifted = along(motion.drift / stretch)[0]
+    if horizon < np.inf:
+        early = np.clip(state.t - horizon / 50, 0, horizon * 0.96)
+        drifted += (statistics(state.y, early + horizon / 25) - statistics(state.y, early)) / (horizon / 25)
+    switched = np.array([statistics(state.y, regime=k) for k in range(space.regimes)])
+    parts = jax.tree.map(
+        lambda field: field[..., rows], (Jet(statistics(state.y), drifted, shaken, bent, switched), motion)
+    )
+    going = (
+        laws.finite
+        & (laws.exact.variance > 1e-20 * laws.exact.average**2)
+        & (tabulate(model, ["target"], state).get("target", 1) > 0)
+    )
+    found = np.where(
+        going[rows], map_lanes(functools.partial(_total, form), *parts, z, lanes=512), 0
+    ).reshape(shape)
+    return found if given else np.sqrt(np.mean(found**2, axis=-1))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _total(form: Quantiles | Categorical, *parts: Any) -> Any:
+    if isinstance(form, Categorical):
+        imputation = categorical_imputation(form.atoms)
+    else:
+        imputation = quantile_imputation(masses=layout(len(parts[0].statistics)).masses)
+    return jax.vmap(functools.partial(residual, imputation), -1)(*parts).total

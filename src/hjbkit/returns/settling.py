@@ -1,0 +1,93 @@
+"""The fixed point of the distributional Bellman operator on one chain."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hjbkit.returns.cells import layout, with_mean
+from hjbkit.returns.chain import Chain, Laws, Sums
+from hjbkit.returns.mixing import sweep
+
+MEMORY, PATIENCE, MOST_ROUNDS = 6, 25, 400
+
+
+class Settled(NamedTuple):
+    laws: Laws
+    risk: np.ndarray  # the variance that each node's step adds
+    unsettled: float  # how far the laws may still be from the fixed point, in standard deviations
+    work: int  # in branches mixed
+
+
+def settle(chain: Chain, guess: np.ndarray | None, focus: np.ndarray, precision: float) -> Settled:
+    """The mean and the variance solve linear equations. Iteration only has to find the shape.
+
+    `guess` holds cell means, and `focus` weighs the nodes.
+    """
+    cells, dim, known = layout(chain.known.means.shape[1]), chain.lattice.space.dim, chain.known
+    once, twice, bounds = Sums(chain.transitions(1), dim), Sums(chain.transitions(2), dim), chain.bounds()
+    value = once.of(np.sum(chain.chance * chain.reward, axis=1) + once.others @ known.value)
+    outcomes = chain.reward + chain.discount * (chain.feet @ np.append(value, known.value)).reshape(
+        chain.size, -1
+    )
+    risk = np.sum(chain.chance * (outcomes - value[:, None]) ** 2, axis=1)
+    finite = np.isfinite(known.variance)
+    variance = twice.of(risk + twice.others @ np.where(finite, known.variance, 0), tolerance=1e-6).clip(0)
+    if guess is None:  # a heavy tail can make the variance huge
+        guess = np.sqrt(variance).clip(max=np.abs(value) + focus @ np.abs(value))[:, None] * cells.normal
+        guess += value[:, None]
+    table = np.vstack([with_mean(guess, value, bounds), known.means])
+    laws, loops = table[: chain.size], np.diff((twice.own != 0).indptr) > 0
+    branches, feet = (
+        (chain.chance, chain.reward, chain.discount),
+        (chain.feet.indptr, chain.feet.indices, chain.feet.data),
+    )
+
+    def update(nodes: np.ndarray) -> None:
+        sweep(table, nodes, branches, feet, cells, bounds)
+
+    update(np.flatnonzero(~loops))
+    nodes, unsettled, rounds = np.flatnonzero(loops), 0.0, 0
+    if nodes.size:
+        order, steps = np.append(nodes, nodes[::-1]), twice.of(1.0 * loops, tolerance=1e-2)
+        update(order)
+        spread = np.abs(laws - value[:, None]) @ cells.masses
+        size = focus @ spread + 1e-9 * (focus @ np.abs(value)) + 1e-300
+        # A change in one round adds up over the steps that remain.
+        stakes = (focus * steps.clip(1, 3 * (focus @ steps) + 1) / (2 * size))[nodes]
+        anderson = _Anderson(np.sqrt(cells.masses) / (spread[nodes, None] + size))
+        history: list[float] = []
+        for rounds in range(1, MOST_ROUNDS + 1):
+            before = laws[nodes]
+            update(order)
+            laws[nodes] = after = with_mean(laws[nodes], value[nodes], bounds)
+            unsettled = float(stakes @ np.abs(after - before) @ cells.masses)
+            history.append(min([unsettled, *history[-1:]]))
+            stalled = rounds > PATIENCE and history[-1] > 0.8 * history[-PATIENCE]
+            if unsettled < precision or stalled or rounds == MOST_ROUNDS:
+                break
+            laws[nodes] = anderson.next(before, after)
+    if not finite.all():
+        variance[twice.of(twice.others @ (1.0 * ~finite), tolerance=1e-6) > 1e-9] = np.inf
+    laws = with_mean(np.maximum.accumulate(laws, axis=1), value, bounds)
+    work = (chain.size + 2 * (rounds + 1) * len(nodes)) * chain.chance.shape[1]
+    return Settled(Laws(laws, variance, bounds), risk, unsettled, work)
+
+
+class _Anderson:
+    """Extrapolation from the last few rounds, to where their changes would cancel."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self.weights, self.rounds = weights, 0
+        self.changes, self.results = np.zeros((2, MEMORY, weights.size))
+        self.products = np.zeros((MEMORY, MEMORY))
+
+    def next(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        slot, self.rounds = self.rounds % MEMORY, self.rounds + 1
+        self.changes[slot], self.results[slot] = ((after - before) * self.weights).ravel(), after.ravel()
+        self.products[slot] = self.products[:, slot] = self.changes @ self.changes[slot]
+        used = min(self.rounds, MEMORY)
+        products = self.products[:used, :used]
+        blend = np.linalg.solve(
+            products + np.diag(1e-8 * products.diagonal() + 1e-300), np.full(used, products[slot, slot])
+        )
+        return (blend / blend.sum() @ self.results[:used]).reshape(after.shape)

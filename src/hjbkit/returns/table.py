@@ -1,0 +1,140 @@
+"""Laws on the nodes of the window, in each regime and at each time."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from hjbkit.arrays import Array, namespace
+from hjbkit.grid.lattice import Lattice
+from hjbkit.grid.level import time_slices
+from hjbkit.problem.space import Space, State
+from hjbkit.returns.cells import layout
+from hjbkit.solution.representation import Variables
+
+
+class Local(NamedTuple):
+    """The laws at a batch of states. Their means need not be right, since the solution's value is."""
+
+    means: Array  # (lanes, cells)
+    variance: Array
+    error: Array
+
+
+@dataclass(frozen=True)
+class Table:
+    kind = "table"
+
+    lattice: Lattice
+    times: np.ndarray
+    rows: np.ndarray  # (layers * nodes, cells + 2): the cell means, the variance, and the error
+    bounds: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        lattice: Lattice,
+        times: np.ndarray,
+        means: np.ndarray,
+        variance: np.ndarray,
+        bounds: np.ndarray,
+        dead: np.ndarray,
+    ) -> "Table":
+        """Dead nodes take the law of the nearest live one."""
+        rows = np.column_stack([means, variance.clip(max=1e300), 0 * dead])
+        if dead.any():
+            dead = lattice.layers(dead)
+            apart = [1e3] + [1] * len(lattice.shape)
+            nearest = ndimage.distance_transform_edt(dead, apart, return_distances=False, return_indices=True)
+            rows = rows[np.ravel_multi_index(nearest, dead.shape).ravel()]
+        return cls(lattice, times, rows, bounds)
+
+    @property
+    def count(self) -> int:
+        return self.rows.shape[1] - 2
+
+    def window(self) -> "Table":
+        kept = self.lattice.in_window(np.arange(len(self.rows))).ravel()
+        unpadded = Lattice(self.lattice.space, self.lattice.cells, 0 * self.lattice.padding)
+        return Table(unpadded, self.times, self.rows[kept], self.bounds)
+
+    @property
+    def resolution(self) -> np.ndarray:
+        return 2 * self.lattice.spacing
+
+    def at(self, state: State) -> Local:
+        """A blend of the nodes around each state, without those across a jump from the nearest."""
+        xp, lattice, regimes = namespace(*state), self.lattice, self.lattice.space.regimes
+        before, share = time_slices(self.times, state.t) if len(self.times) > 1 else (0, 0.0)
+        rows, masses, layer = (
+            xp.asarray(self.rows),
+            layout(self.count).masses,
+            before * regimes + state.regime,
+        )
+        total, weights = 0.0, 0.0
+        for later, lag in enumerate((1 - share, share)[: len(self.times)]):
+            nearest = lattice.nearest(state.y, layer + later * regimes)
+            for node, weight in lattice.corners(state.y, layer + later * regimes):
+                if self._jumps is not None:
+                    apart = _apart(rows[node, :-2], rows[nearest, :-2], masses)
+                    weight = weight * (apart <= xp.asarray(self._jumps)[nearest])
+                total, weights = total + (lag * weight)[:, None] * rows[node], weights + lag * weight
+        blend: Array = total / xp.reshape(weights, (-1, 1))
+        return Local(blend[:, :-2], xp.where(blend[:, -2] < 1e280, blend[:, -2], np.inf), blend[:, -1])
+
+    def variables(self) -> Variables:
+        dimensions = (
+            "returns_time",
+            "returns_regime",
+            *(f"returns_axis{k}" for k in range(len(self.lattice.shape))),
+        )
+        rows = self.rows.reshape(len(self.times), -1, *self.lattice.shape, self.rows.shape[1])
+        return {
+            "returns_means": ((*dimensions, "returns_cell"), rows[..., :-2]),
+            "returns_variance": (dimensions, rows[..., -2]),
+            "returns_error": (dimensions, rows[..., -1]),
+            "returns_time": (("returns_time",), self.times),
+            "returns_bounds": (("side",), self.bounds),
+        }
+
+    @classmethod
+    def restore(cls, stored: dict[str, np.ndarray], space: Space) -> "Table":
+        means = stored["returns_means"]
+        cells = np.array(means.shape[2:-1])[:, None] - ~space.faces("periodic")[0]
+        rows = np.column_stack(
+            [
+                means.reshape(-1, means.shape[-1]),
+                stored["returns_variance"].ravel(),
+                stored["returns_error"].ravel(),
+            ]
+        )
+        return cls(
+            Lattice(space, cells, np.zeros((2, *cells.shape), int)),
+            stored["returns_time"],
+            rows,
+            stored["returns_bounds"],
+        )
+
+    @functools.cached_property
+    def _jumps(self) -> np.ndarray | None:
+        """For each node, how far a neighbour's law must be to lie across a jump. None if none does."""
+        lattice, means = self.lattice, self.rows[:, :-2]
+        masses, numbers = layout(means.shape[1]).masses, np.arange(len(means), dtype=float)
+        sides = np.array([lattice.neighbours(numbers, axis) for axis in range(len(lattice.shape))]).reshape(
+            -1, len(means)
+        )
+        apart = (
+            np.array([_apart(means, means[np.nan_to_num(side).astype(int)], masses) for side in sides])
+            + 0 * sides
+        )
+        smooth = np.fmin(apart[::2], apart[1::2]).sum(axis=0)
+        limits = 5 * smooth + 0.05 * _apart(means, 0, masses).mean()
+        return limits if (apart > limits).any() else None
+
+
+def _apart(one: Array, other: Array, masses: np.ndarray) -> Array:
+    """The distance between laws, their means aside."""
+    difference = one - other
+    return abs(difference - (difference @ masses)[:, None]) @ masses

@@ -1,0 +1,123 @@
+"""`return_distribution`: picks the method, and says how far its result can be trusted."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hjbkit.arrays import float64
+from hjbkit.errors import AccuracyError, ProblemError
+from hjbkit.problem.arguments import as_positive
+from hjbkit.problem.model import Model
+from hjbkit.problem.probing import describe, scattered, tabulate
+from hjbkit.problem.space import State
+from hjbkit.process.concavity import with_fastest_search
+from hjbkit.returns.certain import PointMass, lotteries
+from hjbkit.returns.distribution import Law, ReturnDistribution
+from hjbkit.returns.ladder import AIM, EFFORT, FIRST_CELLS, Ladder
+from hjbkit.returns.representations import Categorical, Quantiles
+from hjbkit.returns.table import Table
+from hjbkit.solution.report import Report
+from hjbkit.solution.solution import Solution
+
+STATES = 256
+
+
+@float64
+def return_distribution(
+    solution: Solution, representation: Quantiles | Categorical | None = None, *, tol: float | None = None
+) -> ReturnDistribution:
+    """The law of the return that `solution.policy` earns, from every state.
+
+    With `tol`, it is refined until its estimated error is that small, or raises `AccuracyError`.
+    """
+    began, form = time.perf_counter(), Quantiles() if representation is None else representation
+    if not isinstance(solution, Solution):
+        raise ProblemError(
+            f"Expected an hk.Solution, not a {type(solution).__name__}. Call hk.solve or hk.evaluate first."
+        )
+    if not isinstance(form, Quantiles | Categorical):
+        raise ProblemError(
+            f"`representation` must be hk.Quantiles(n) or hk.Categorical(n), not {form!r:.80}."
+        )
+    tol, model = (
+        None if tol is None else as_positive("`tol`", tol),
+        solution.require_problem("return_distribution").model,
+    )
+    state = _finite_states(model, solution)
+    law, report = _law(solution, tol)
+    returns = ReturnDistribution(solution, law, Quantiles(), report)
+    laws = returns.laws(state)
+    if isinstance(form, Categorical):
+        returns.representation = form = form.fitted(returns.laws(_all_over(model, solution)).exact)
+    elif form.n is None:
+        form = Quantiles(laws.exact.mean.shape[1])
+    returns.representation, spread = form, np.sqrt(laws.exact.variance).mean()
+    # A point mass has no spread to measure against, and is as good as the value.
+    error = returns.laws(state).error().mean() / spread if spread > 0 else solution.report.error
+    returns.report = replace(
+        report,
+        error=float(error),
+        seconds=time.perf_counter() - began,
+        measure="the mean standard deviation" if spread > 0 else report.measure,
+    )
+    if tol is not None and not error <= tol:
+        raise AccuracyError(
+            f"The return's error is estimated at {error:.1e}, and tol={tol:g} is out of reach. The "
+            "value's own error counts too, so solve more accurately, or raise `n` or `tol`. "
+            "This error's `.solution` holds what was found.",
+            returns,
+        )
+    return returns
+
+
+def restore(solution: Solution, arrays: dict[str, np.ndarray], described: Any) -> ReturnDistribution:
+    kind: Any = {"point": PointMass, "table": Table}.get(described["kind"])
+    if kind is None:
+        from hjbkit.returns.network import QuantileNetwork as kind
+
+    settings = dict(described["representation"])
+    form = {"Quantiles": Quantiles, "Categorical": Categorical}[settings.pop("name")](**settings)
+    return ReturnDistribution(
+        solution, kind.restore(arrays, solution.outline.space), form, Report.restore(described["report"])
+    )
+
+
+def _law(solution: Solution, tol: float | None) -> tuple[Law, Report]:
+    problem, found = solution.require_problem("return_distribution"), solution.representation
+    model, dim = problem.model, len(problem.states)
+    if not (model.random or model.uses("quantile")):
+        return PointMass(), Report("point mass", 0, 0, 0)
+    if not model.random and dim <= 4:
+        table = lotteries(with_fastest_search(model), found, 96)
+        return table, Report("paths to the exit", len(table.rows), 0, 0, table.lattice.shape)
+    if dim <= len(FIRST_CELLS):
+        return Ladder(problem.closed_loop(solution.policy), AIM if tol is None else 0.7 * tol).climb(
+            EFFORT * (1 if tol is None else 20)
+        )
+    from hjbkit.returns.learning import learn
+
+    network = learn(with_fastest_search(model), found, 48)
+    return network, Report("quantile network", sum(weight.size for weight in network.weights), 0, 0)
+
+
+def _finite_states(model: Model, solution: Solution) -> State:
+    state = model.space.in_all_regimes(model.space.sample(STATES))
+    value = solution.representation.value(state)
+    blocked = tabulate(model, ["obstacle"], state).get("obstacle", 1) <= 0
+    for lane in np.flatnonzero(~np.isfinite(value) & ~blocked & model.random)[:1]:
+        raise ProblemError(
+            f"The return has no finite mean at {describe(model, state, lane)}, where the value is "
+            f"{float(model.sign) * value[lane]}. Narrow the window to where it is finite, or use hk.simulate."
+        )
+    return state.take(np.isfinite(value))
+
+
+def _all_over(model: Model, solution: Solution) -> Any:
+    """States of finite value, at all times and on the faces too."""
+    inside, window = model.space.sample(STATES), np.asarray(model.space.window)
+    y = np.hstack([inside, np.clip(1.5 * inside - 0.5 * window.mean(axis=0), *window), *window])
+    parts = model.space.in_all_regimes(y), scattered(model, y)
+    state = State(*(np.concatenate(fields, axis=-1) for fields in zip(*parts, strict=True)))
+    return state.take(np.isfinite(solution.representation.value(state)))
