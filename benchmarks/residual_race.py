@@ -57,7 +57,8 @@ def rival(depth, activation, rate, reach, limit):
         seconds += (time.perf_counter() - began) * (call > 0)
         least = min(least, relative_error(np.asarray(jax.vmap(network)(X)), TRUTH))
         if least <= GOAL or seconds > limit:
-            return seconds, least
+            break
+    return seconds, least
 
 
 def ours():

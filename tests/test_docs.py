@@ -9,7 +9,7 @@ import hjbkit as hk
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/problems.md", "docs/solving.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/problems.md", "docs/solving.md", "docs/risk.md"])
 def test_example_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = {}

@@ -13,7 +13,7 @@ from hjbkit.solution.solution import Solution
 
 @float64
 def load(path: str | os.PathLike[str], problem: Problem | None = None, *, network: Any = None) -> Any:
-    """Open a file from `save`, as the `Solution` or `ReturnDistribution` that wrote it. It holds no code, and none is run.
+    """Open the `Solution` or `ReturnDistribution` that `save` wrote. The file holds no code, and none is run.
 
     Values, gradients, errors, the report, plots and a grid's tabulated policy work as they are. With the
     `problem` that was solved, so does the rest. A network of your own needs a `network` built like it.
@@ -25,16 +25,17 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None, *, networ
             f"This problem differs in its `{part}` from the one that was solved for {path}. Pass that "
             "problem, or load the file without one."
         )
+    own = {name: array for name, array in stored.arrays.items() if not name.startswith("returns_")}
     found: Representation
     if stored.kind == "grid":
         from hjbkit.grid.tables import Tables
 
-        found = Tables.restore(stored.arrays, outline.space, outline.sign, model)
+        found = Tables.restore(own, outline.space, outline.sign, model)
     elif stored.kind == "network":
         from hjbkit.neural.trained import Trained
 
         # A file cannot hold a given policy, and the greedy one is not it.
-        found = Trained.restore(stored.arrays, outline, None if stored.evaluated else model, network)
+        found = Trained.restore(own, outline, None if stored.evaluated else model, network)
     else:
         raise ProblemError(f"{path} holds a {stored.kind!r} solution, which needs a newer hjbkit.")
     solution = Solution(problem, found, stored.report, outline, stored.evaluated)

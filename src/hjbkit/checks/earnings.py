@@ -104,15 +104,6 @@ class Trial:
                 break
         return outcome._replace(earned=total)
 
-    def follow_to_end(self, starts: State) -> Outcome:
-        """Until each path has ended, or no longer counts."""
-        outcome, key = Outcome.at(starts), jax.random.key(0)
-        for call in range(MOST_STEPS // STEPS_PER_CALL):
-            outcome = jax.device_get(self._follow(self.model, self.tempo, outcome, key, call)[0])
-            if outcome.weight.max() < 1e-4:
-                break
-        return outcome
-
     @functools.cached_property
     def _settled(self) -> float:
         return max(SETTLED, 4 * scales(self.model).longest_crossing / self.tempo.time_scale)

@@ -43,6 +43,8 @@ class Paths:
     end_time: np.ndarray
     ended_by: np.ndarray
     """(paths,): "target", "exit", "stop", "horizon", "obstacle", "constraint", or "duration"."""
+    end_state: np.ndarray
+    """(paths, d)"""
     times: np.ndarray | None = None
     """(records,)"""
     states: np.ndarray | None = None
@@ -124,7 +126,8 @@ def simulate(
     def per_path(array: np.ndarray) -> np.ndarray:
         return np.repeat(array, paths // drawn, axis=0).reshape(*batch, paths, *array.shape[1:])
 
-    outcomes = map(per_path, (float(model.sign) * walk.total + 0.0, walk.state.t, ENDINGS[walk.event]))
+    ends = walk.state.t, ENDINGS[walk.event], problem.space.to_user(walk.state.y).T
+    outcomes = map(per_path, (float(model.sign) * walk.total + 0.0, *ends))
     if not record:
         return Paths(*outcomes)
     times, rows = _Recorder.join(recorders, walk, clock)

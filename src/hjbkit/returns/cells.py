@@ -94,7 +94,8 @@ class Cells(NamedTuple):
 
     def mirrored(self) -> "Cells":
         """The laws of minus the return."""
-        return Cells(*(0.0 - part[:, ::-1] for part in (self.high, self.mean, self.low)), self.mass[:, ::-1])
+        high, mean, low = (0.0 - part[:, ::-1] for part in self[:3])
+        return Cells(low, mean, high, self.mass[:, ::-1])
 
     @property
     def average(self) -> Array:

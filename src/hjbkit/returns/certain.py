@@ -1,23 +1,20 @@
 """Motion without chance: the return is the value, plus whatever luck the exit payoff brings."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
-from hjbkit.arrays import chunks, on_all_cores
-from hjbkit.checks.earnings import Trial, time_scale_of
 from hjbkit.grid.lattice import Lattice
-from hjbkit.problem.model import Model
 from hjbkit.problem.space import Space, State
-from hjbkit.process.step import has_ended
+from hjbkit.process.simulation import simulate
 from hjbkit.returns.cells import layout
 from hjbkit.returns.lottery import exit_laws
 from hjbkit.returns.table import Local, Table
 from hjbkit.solution.representation import Variables
+from hjbkit.solution.solution import Solution
 
-CELLS = (2048, 128, 24, 10)
+CELLS = (2048, 96, 20, 9)
 """By dimension, without a horizon."""
 TIMES = 17
 
@@ -39,34 +36,35 @@ class PointMass:
         return cls()
 
 
-def lotteries(model: Model, found: Any, count: int) -> Table:
+def lotteries(solution: Solution) -> Table:
     """Each node's path is followed to its end, so that no destination is blended with another."""
-    space, horizon = jax.device_get(model.space), float(model.horizon)
+    problem, count = solution.require_problem("return_distribution"), 96
+    model, space = problem.model, problem.space
+    horizon, rate = float(model.horizon), float(model.discount_rate)
     times = np.linspace(0, horizon, TIMES) if horizon < np.inf else np.zeros(1)
     cells = np.full((space.dim, 1), round(CELLS[space.dim - 1] / len(times) ** (0.5 / space.dim)))
     lattice = Lattice(space, cells, np.zeros((2, space.dim, 1), int))
-    starts = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *map(lattice.states, times))
-    value, trial = found.value(starts), Trial(model, found, time_scale_of(model, found), haste=0.5)
+    slices = [lattice.states(t) for t in times]
+    values, ends = [solution.representation.value(state) for state in slices], []
+    for state, t, value in zip(slices, times, values, strict=True):
+        x = space.to_user(state.y[:, value > -np.inf]).T
+        paths = simulate(problem, solution.policy, x, t=t, duration=8 / rate if rate else None, record=False)
+        last = State.of(space.confine(space.from_user(paths.end_state[:, 0].T)), paths.end_time[:, 0])
+        ends.append((last, last.t - t, np.isin(paths.ended_by[:, 0], ["exit", "target"])))
+    last, durations, exited = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *ends)
+    value = np.concatenate(values)
     live = np.flatnonzero(value > -np.inf)
-
-    def follow(chunk: tuple[np.ndarray, int]) -> Any:
-        outcome = trial.follow_to_end(starts.take(live[chunk[0]]))
-        return jax.tree.map(lambda field: field[..., : chunk[1]], (outcome.state, outcome.event))
-
-    ends, events = jax.tree.map(
-        lambda *parts: np.concatenate(parts, axis=-1), *on_all_cores(follow, chunks(len(live), 256))
-    )
     means, variance = np.nan_to_num(value, neginf=0)[:, None] + np.zeros(count), np.zeros(len(value))
     bounds = np.array([value[live].min(), value[live].max()])
-    if (exited := has_ended(events)).any():
-        nodes, (payoffs, risks, extremes) = live[exited], exit_laws(model, ends.take(exited), count)
-        discount = np.exp(-float(model.discount_rate) * (ends.t[exited] - starts.t[nodes]))
+    if exited.any():
+        nodes, (payoffs, risks, extremes) = live[exited], exit_laws(model, last.take(exited), count)
+        discount = np.exp(-rate * durations[exited])
         centre = payoffs @ layout(count).masses
         means[nodes] += discount[:, None] * (payoffs - centre[:, None])
         variance[nodes], extremes = discount**2 * risks, value[nodes] + discount * (extremes - centre)
         bounds = np.array([min(bounds[0], extremes.min()), max(bounds[1], extremes.max())])
     table = Table.of(lattice, times, means, variance, bounds, value == -np.inf)
-    # The discount is as sure as the time of the exit, which is found to about a step.
-    slip = float(model.discount_rate) * trial.tempo.share * trial.tempo.time_scale / 4
-    table.rows[:, -1] = slip * np.abs(table.rows[:, :-2] - table.rows[:, [count // 2]]) @ layout(count).masses
+    table.rows[:, -1] = 1e-3 * np.ptp(
+        table.rows[:, [count // 4, 3 * count // 4]], axis=1
+    )  # what the cells miss
     return table

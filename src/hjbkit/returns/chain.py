@@ -80,7 +80,7 @@ class Chain:
         going, drawing = np.flatnonzero(goes_on), np.flatnonzero(draws_exit)
         blocks = [sparse.csr_array((0, size))]
         if going.size:
-            blocks = [interpolation(lattice, foot.take(going), rough=~duration.any(axis=1), dead=dead)]
+            blocks = [interpolation(lattice, foot.take(going), rough=duration.max(axis=1) == 0, dead=dead)]
         if len(later.means):
             lag = (duration.ravel()[going, None] / (stepping.until - t)).clip(max=1)
             lag[lag > 1 - 1e-9] = 1
@@ -96,8 +96,8 @@ class Chain:
             @ blocks[0]
         )
         discount = np.where(goes_on | draws_exit, np.exp(-rate * duration) * (1 - LEAK), 0)
-        arrays = map(np.ascontiguousarray, (chance, np.where(live, reward, 0), discount))
-        return cls(lattice, *arrays, np.sum(chance * duration, axis=1), feet, later, dead)
+        chance, reward, discount = map(np.ascontiguousarray, (chance, np.where(live, reward, 0), discount))
+        return cls(lattice, chance, reward, discount, np.sum(chance * duration, axis=1), feet, later, dead)
 
     @property
     def size(self) -> int:
@@ -140,6 +140,9 @@ def _split_near_ends(found: Branches, lattice: Lattice, t: float) -> Branches:
     ]
     split = zone.reshape(found.chance.shape) & found.goes_on
     position = lattice.position(found.foot.y[0]).clip(0, lattice.shape[0] - ~lattice.periodic[0])
+    # That adds variance, which only a wide kick can bear, or one that the end has cut short.
+    variance = np.sum(found.chance * (position - np.sum(found.chance * position, axis=0)) ** 2, axis=0)
+    split &= (variance > 1) | ~found.goes_on.all(axis=0)
     share = np.where(split, position % 1, 0)
 
     def side(weight: np.ndarray, position: np.ndarray) -> Branches:

@@ -117,7 +117,8 @@ def _density(axes: Axes, returns: "ReturnDistribution", view: View, level: float
 
 
 def _cdf(axes: Axes, returns: "ReturnDistribution", view: View, level: float) -> str:
-    z = np.linspace(*_mark_risk(axes, returns, view, level), 801)
+    low, high = _mark_risk(axes, returns, view, level)
+    z = np.linspace(low, high, 801)
     axes.plot(z, returns.cdf(view.anchor, z, view.t, view.regimes[0]), color="#7f9dbd", linewidth=2)
     axes.set(ylabel="chance of no more", xlim=z[[0, -1]])
     return "CDF"

@@ -22,8 +22,8 @@ from hjbkit.solution.report import Report
 FIRST_CELLS, GROWTH = (16, 12, 6), (2, 1.6, 1.5)
 """By dimension."""
 AIM = 3e-3
-EFFORT = 12_000_000
-"""The branches that a level may mix by default, each in about a microsecond."""
+EFFORT = 10_000_000
+"""The branches of 48 cells that a level may mix by default, each in under a microsecond."""
 PRECISION = 5
 NOTHING = 1e-4
 
@@ -56,8 +56,9 @@ class Ladder:
             gaps.append(gap)
             order = np.log(gaps[-2] / gap) / np.log(growth) if len(gaps) > 1 and gap * gaps[-2] > 0 else 1.4
             ahead = 1.2 / (growth ** np.clip(order, 1, 1.8) - 1)
+            next_work = level.work * table.count / 48 * growth ** (space.dim + 1 + (len(table.times) > 1) / 2)
             aim = self.aim / 2 if _has_atoms(table) else self.aim  # the distance is slow to show their masses
-            if ahead * gap <= aim or level.work * growth ** (space.dim + 0.7) > effort:
+            if ahead * gap <= max(aim, level.unsettled) or next_work > effort:
                 break
         spread = mean_spread(table)
         table.rows[:, -1] = ahead * table.rows[:, -1] + (level.unsettled + truncation) * spread
@@ -71,16 +72,20 @@ class Ladder:
         """The padding, the level, the doubt about its edge, and whether the variance is infinite."""
         # On a log axis the return may be a power law, which a cubic only follows across narrow cells.
         padding = Padding.survey(self.model.space, 2, np.where(self.model.space.logs, 3.0, BEND)[:, None])
+        shares, endless = [], False
         while True:
             padding, level = padding.attempt(self.model, cells, functools.partial(self._level, guess=None))
             if not self.model.space.faces("open").any():
                 return padding, level, 0.0, False
             lattice, (stakes, risks) = level.first.lattice, self._importance(level)
             at_edge, risk_at_edge = lattice.outer_sums(stakes), lattice.outer_sums(risks)
-            wider = padding.grown((at_edge > 10 * NOTHING) | (risk_at_edge > 0.01))
+            # A variance is infinite if the edge's share of it grows with every widening.
+            shares.append(risk_at_edge.max())
+            endless |= len(shares) > 2 and 0.01 < shares[-3] < shares[-2] < shares[-1]
+            wider = padding.grown((at_edge > 10 * NOTHING) | ((risk_at_edge > 0.01) & (not endless)))
             if np.array_equal(wider.share, padding.share) or wider.lattice(cells).size > 20_000:
                 padding.require_room(at_edge > 0.1)
-                endless = bool(risk_at_edge.max() > 0.03)
+                endless |= bool(shares[-1] > 0.1)
                 matters = stakes if endless else stakes + 0.1 * risks
                 return padding.trimmed(lattice, matters, NOTHING), level, float(at_edge.sum()), endless
             padding = wider
@@ -98,15 +103,22 @@ class Ladder:
                 ]
             return np.abs(Sums(moves.tocsr(), lattice.space.dim).of(start_weights(lattice), True, 1e-7))
 
-        value, window = level.table.rows[:size, :-2] @ layout(level.table.count).masses, level.table.window()
+        means, masses, window = (
+            level.table.rows[:size, :-2],
+            layout(level.table.count).masses,
+            level.table.window(),
+        )
+        value = means @ masses
         time, risks, spread = visits(1) * chain.duration, visits(2) * level.risk, mean_spread(window)
-        stakes = np.abs(value - start_weights(lattice) @ value) / spread + 1
+        steepness = np.sum(np.abs(lattice.slopes(value)) * lattice.space.width, axis=0)
+        stakes = (np.abs(means - value[:, None]) @ masses + np.nan_to_num(steepness, posinf=0)) / spread
         return time / (time.sum() + 1e-300) * stakes, risks / (risks.sum() + 1e-6 * spread**2)
 
     def _level(self, lattice: Lattice, guess: Table | None) -> Level:
         model, horizon, cells = self.model, float(self.model.horizon), int(lattice.cells.max())
+        steps = round(cells * np.clip(horizon * self._least_pace / 3, 1, 4))
         # Slices crowd before the horizon. Their uneven steps also keep the branches from lying on a comb.
-        times = horizon * (1 - np.linspace(1, 0, 3 * cells + 1) ** 1.5) if horizon < np.inf else np.zeros(1)
+        times = horizon * (1 - np.linspace(1, 0, steps + 1) ** 1.5) if horizon < np.inf else np.zeros(1)
         count = 8 * max(3, round(np.sqrt(cells)))
         focus = np.zeros(lattice.size * lattice.space.regimes)
         lattice.in_window(focus)[...] = 1
@@ -115,11 +127,9 @@ class Ladder:
         for t in times[::-1]:
             stepping = Stepping(*np.array([4 / cells, self._least_pace, until]))
             chain = Chain.of(model, self._noises, stepping, lattice, t, later)
-            start = (
-                later.means
-                if len(later.means)
-                else guess and recounted(guess.at(lattice.states()).means, count)
-            )
+            start = later.means if len(later.means) else None
+            if guess is not None and horizon == np.inf:
+                start = recounted(guess.at(lattice.states()).means, count)
             later, risk, left, done = settle(
                 chain, start, focus / focus.sum(), self.aim / PRECISION / len(times)
             )

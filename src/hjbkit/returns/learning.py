@@ -115,8 +115,10 @@ def _gather(
         sums = surprise + discount * later[0], surprise**2 + discount**2 * later[1], discount * later[2]
         return sums, sums
 
-    ends, (states, *steps) = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
-    sums = jax.lax.scan(backward, (0 * ends.t, 0 * ends.t, 1 + 0 * ends.t), tuple(steps), reverse=True)[1]
+    ends, (states, surprises, discounts) = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
+    sums = jax.lax.scan(
+        backward, (0 * ends.t, 0 * ends.t, 1 + 0 * ends.t), (surprises, discounts), reverse=True
+    )[1]
     # The last steps have too little ahead of them to teach much, and the first are spread over the window.
     used = np.array([0, 1, 2, 4, 7, 11, 16, 22])
     paths = jax.tree.map(lambda field: field[used], Paths(states, *sums))

@@ -75,7 +75,6 @@ def statistical_residual(
     example = _example(statistics_at, imputation, space.to_user(np.mean(space.window, axis=0))[:, 0])
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         model = problem.closed_loop(policy)
-    with jax.enable_x64(True):
         state, batch, inside = read(space, float(problem.model.horizon), x, t, regime, past_open=True)
         motion, shape = motion_at(model, state), broadcast(batch, z)
         local = space.to_user(state.y), state.t, state.regime, motion
@@ -96,8 +95,10 @@ def statistical_residual(
         return Jet(now, drifted, shaken, bent.sum(axis=0), switched)
 
     def compute(local: tuple[Array, Array, Array, Motion], z: Array) -> StatisticalResidual:
-        by_element = jax.tree.map(lambda field: field[..., rows], (jax.vmap(jet, -1, -1)(*local), local[-1]))
-        return jax.vmap(functools.partial(residual, imputation), -1)(*by_element, z)
+        jets, motions = jax.tree.map(
+            lambda field: field[..., rows], (jax.vmap(jet, -1, -1)(*local), local[-1])
+        )
+        return jax.vmap(functools.partial(residual, imputation), -1)(jets, motions, z)
 
     # What is being traced keeps its own precision, in which its gradient will be taken.
     traced = is_traced(example, z, *state)
@@ -107,8 +108,9 @@ def statistical_residual(
         if traced:
             return jax.tree.map(lambda part: jnp.where(inside[rows], part, jnp.nan).reshape(shape), found)
     for element in np.flatnonzero(np.isnan(np.asarray(found.total)))[:1]:
+        where = f"{space.describe(state.y[:, rows[element]])}, z={np.broadcast_to(z, shape).flat[element]:g}"
         raise ProblemError(
-            f"The residual is NaN at {space.describe(state.y[:, rows[element]])}, z={np.broadcast_to(z, shape).flat[element]:g}. "
+            f"The residual is NaN at {where}. "
             "Both `statistics` and `imputation` must be twice differentiable there."
         )
     return jax.tree.map(lambda part: np.array(part).reshape(shape), found)
@@ -150,7 +152,7 @@ def broadcast(batch: tuple[int, ...], given: Array) -> tuple[int, ...]:
     except ValueError:
         raise ProblemError(
             f"A batch of states {batch} and levels or returns {np.shape(given)} do not broadcast. For every pair, "
-            "pass x[:, None]."
+            "give the latter a first axis of their own, as in level[:, None]."
         ) from None
 
 

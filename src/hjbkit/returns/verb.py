@@ -90,7 +90,7 @@ def _law(solution: Solution, tol: float | None) -> tuple[Law, Report]:
     if not (model.random or model.uses("quantile")):
         return PointMass(), Report("point mass", 0, 0, 0)
     if not model.random and dim <= 4:
-        table = lotteries(with_fastest_search(model), found, 96)
+        table = lotteries(solution)
         return table, Report("paths to the exit", len(table.rows), 0, 0, table.lattice.shape)
     if dim <= len(FIRST_CELLS):
         return Ladder(problem.closed_loop(solution.policy), AIM if tol is None else 0.7 * tol).climb(

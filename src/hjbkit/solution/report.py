@@ -28,7 +28,7 @@ class Report:
     """What `error` is divided by."""
 
     @classmethod
-    def restore(cls, fields: dict[str, Any]) -> "Report":
+    def restore(cls, fields: Any) -> "Report":
         return cls(**fields | {"points": tuple(fields["points"])})
 
     def __str__(self) -> str:

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import hjbkit as hk
+from hjbkit.papers.layout import CURED, FALSE, PALE, TRUE, panel_row
 from hjbkit.papers.munos1999.experiments import ADAM, NEURAL, PUBLISHED, Study, generalised_solution
 
-TRUE, FALSE, CURED, PALE = "#1f3b57", "#c8442b", "#2e8b57", "#b8860b"
 LINE = np.linspace(0, 1, 801)
 PLANE = np.stack(np.meshgrid(np.linspace(-1, 1, 161), np.linspace(-4, 4, 161)), axis=-1)
 CAR_AXES = {"xlabel": "position", "ylabel": "velocity", "xlim": (-1, 1), "ylim": (-4, 4)}
@@ -24,15 +24,6 @@ def write_all(folder: Path, peaks: Study, car: Study, noise: dict[float, Study])
     return [folder / f"{name}.png" for name in [*drawn, "noise"]]
 
 
-def _panels(title: str, names: Any, **options: Any) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(3.9 * len(names), 3.7), layout="constrained")
-    figure.suptitle(title)
-    panels = figure.subplots(1, len(names), **options)
-    for axes, name in zip(panels, names, strict=True):
-        axes.set_title(name, fontsize=10)
-    return figure, panels
-
-
 def _car(study: Study) -> Iterator[Figure]:
     """The 1999 method is shown by the seed with the least residual, which is the one that it would prefer."""
     residual_trained = min(study.runs[ADAM], key=lambda run: run.residual).solution
@@ -42,7 +33,7 @@ def _car(study: Study) -> Iterator[Figure]:
     def maps(
         title: str, names: Any, fields: list[np.ndarray], label: str, **colours: Any
     ) -> tuple[Figure, Any]:
-        figure, panels = _panels(title, names, subplot_kw=CAR_AXES)
+        figure, panels = panel_row(title, names, subplot_kw=CAR_AXES)
         meshes = [
             axes.pcolormesh(x, v, field, rasterized=True, **colours)
             for axes, field in zip(panels, fields, strict=True)
@@ -50,7 +41,7 @@ def _car(study: Study) -> Iterator[Figure]:
         figure.colorbar(meshes[0], ax=panels, label=label)
         return figure, panels
 
-    figure, panels = _panels("Figure 3: the value function", shown, subplot_kw={"projection": "3d"})
+    figure, panels = panel_row("Figure 3: the value function", shown, subplot_kw={"projection": "3d"})
     for axes, value in zip(panels, values, strict=True):
         axes.plot_surface(x, v, value, cmap="viridis", vmin=-1, vmax=1, rcount=80, ccount=80)
         axes.set(**CAR_AXES, zlim=(-1, 1), xticks=[-1, 0, 1], yticks=[-4, 0, 4], zticks=[-1, 0, 1])
@@ -90,7 +81,7 @@ def _peaks(study: Study) -> Iterator[Figure]:
     inks, cured = {PUBLISHED: PALE, ADAM: FALSE, NEURAL: CURED}, {NEURAL: networks[NEURAL]}
 
     def curves(title: str, shown: dict[str, list[hk.Solution]], query: str = "value") -> Figure:
-        figure, panels = _panels(title, shown, sharey=True, subplot_kw={"xlabel": "x", "xlim": (0, 1)})
+        figure, panels = panel_row(title, shown, sharey=True, subplot_kw={"xlabel": "x", "xlim": (0, 1)})
         for axes, (name, solutions) in zip(panels, shown.items(), strict=True):
             for solution in solutions:
                 axes.plot(LINE, getattr(solution, query)(LINE), color=inks.get(name, TRUE), linewidth=1.2)
@@ -114,7 +105,7 @@ def _peaks(study: Study) -> Iterator[Figure]:
 
 def _noise(studies: dict[float, Study]) -> Figure:
     title = f"Does noise cure the method? {ADAM}, one line a seed, with the noisy problem's V dotted"
-    figure, panels = _panels(
+    figure, panels = panel_row(
         title, [f"noise {noise:g}" for noise in studies], sharey=True, subplot_kw={"xlabel": "x"}
     )
     for axes, study in zip(panels, studies.values(), strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hjbkit.papers.layout import table
 from hjbkit.papers.munos1999.experiments import ADAM, Run, Study, generalised_solution
 
 NEAR = 0.05
@@ -31,11 +32,8 @@ def markdown(peaks: Study, car: Study, noise: dict[float, Study]) -> str:
             *([f"{level:g}", *_cells(study.runs[ADAM])] for level, study in {0: peaks, **noise}.items()),
         ],
     }
-    lines = ["Medians over the seeds, with the least and the greatest in brackets. Errors are absolute."]
-    for title, (headings, *rows) in sections.items():
-        table = (headings, ["---"] * len(headings), *rows)
-        lines += ["", f"### {title}", "", *("| " + " | ".join(row) + " |" for row in table)]
-    return "\n".join(lines) + "\n"
+    note = "Medians over the seeds, with the least and the greatest in brackets. Errors are absolute.\n"
+    return "\n".join([note, *(table(title, headings, rows) for title, (headings, *rows) in sections.items())])
 
 
 def _cells(runs: list[Run]) -> list[str]:

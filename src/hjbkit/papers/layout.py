@@ -1,0 +1,22 @@
+"""What the reproductions share: rows of panels, and Markdown tables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+TRUE, FALSE, CURED, PALE = "#1f3b57", "#c8442b", "#2e8b57", "#b8860b"
+
+
+def panel_row(title: str, names: Any, **options: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(3.9 * len(names), 3.7), layout="constrained")
+    figure.suptitle(title)
+    panels = figure.subplots(1, len(names), **options)
+    for axes, name in zip(panels, names, strict=True):
+        axes.set_title(name, fontsize=10)
+    return figure, panels
+
+
+def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ("| " + " | ".join(row) + " |\n" for row in (headings, ["---"] * len(headings), *rows))
+    return f"### {title}\n\n" + "".join(lines)

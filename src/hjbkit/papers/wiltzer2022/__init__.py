@@ -1,0 +1,21 @@
+"""Wiltzer, Meger and Bellemare (2022): the HJB equation of the return's distribution."""
+
+from pathlib import Path
+
+from hjbkit.papers.wiltzer2022 import experiments, trained
+
+
+def reproduce(folder: Path, seeds: int, effort: float) -> tuple[str, list[Path]]:
+    """The tables as Markdown, and the files written. `seeds` and `effort` apply to the training."""
+    results = {
+        "two-lotteries": experiments.two_lotteries(),
+        "loss": experiments.loss_against_size(),
+        "quantile-system": experiments.quantile_system(),
+        "trained": trained.on_the_loss(seeds, round(3000 * effort) + 1),
+    }
+    text, written = "\n".join(result.table for result in results.values()), [folder / "tables.md"]
+    written[0].write_text(text, encoding="utf-8")
+    for name, result in results.items():
+        written.append(folder / f"{name}.png")
+        result.figure.savefig(written[-1], dpi=110)
+    return text, written
