@@ -93,10 +93,18 @@ def _mark_risk(axes: Axes, returns: "ReturnDistribution", view: View, level: flo
         f"{100 * level:g}% VaR": at_risk,
         f"{100 * level:g}% CVaR": returns.cvar(x, level, *when),
     }
+    size = abs(marks["mean"]) + np.ptp(list(marks.values()))
     for (name, z), ink, dashes in zip(
         marks.items(), (INKS[0], INKS[3], INKS[1]), ("-", ":", "--"), strict=True
     ):
-        axes.axvline(float(z), color=ink, linestyle=dashes, linewidth=1.2, label=f"{name}: {z:.4g}", zorder=3)
+        axes.axvline(
+            float(z),
+            color=ink,
+            linestyle=dashes,
+            linewidth=1.2,
+            label=f"{name}: {z * (abs(z) > 1e-9 * size) + 0:.4g}",
+            zorder=3,
+        )
     axes.set_xlabel(_noun(returns))
     axes.legend(frameon=False, fontsize=8)
     ends = np.append(returns.quantile(x, [0.002, 0.998], *when), list(marks.values()))

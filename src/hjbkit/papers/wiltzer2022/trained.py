@@ -53,9 +53,9 @@ def on_the_loss(seeds: int, steps: int) -> Result:
 def _quantiles(network: Any, x: Any) -> Any:
     """Positive gaps keep them from crossing. The linear part carries them past the window."""
     line, layers = network
-    outputs = layers(jnp.tanh(x / 4))
-    rising = jnp.cumsum(0.1 * jnp.exp(outputs[1:]))
-    return line(x) + outputs[0] + rising - rising.mean()
+    outputs = layers(x / 10)
+    rising = jnp.cumsum(0.003 + 0.1 * jnp.exp(outputs[1:]))
+    return line(x) + 0.1 * outputs[0] + rising - rising.mean()
 
 
 def _train(problem: hk.Problem, steps: int, dropped: Any, key: Any) -> Any:
