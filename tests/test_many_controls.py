@@ -47,8 +47,9 @@ def test_uneven_quadratic_in_a_ball():
     np.testing.assert_allclose(found, X / (WEIGHTS + np.array(pressures)[:, None]), atol=1e-3)
 
 
-def test_logarithms_in_raw_units():
-    sizes = np.geomspace(1e-3, 1e3, DIM)
+@pytest.mark.parametrize("unit", [1, 1e7])
+def test_logarithms_in_raw_units(unit):
+    sizes = unit * np.geomspace(1e-3, 1e3, DIM)
     found = greedy(hk.Box(np.zeros(DIM), np.inf), lambda u: sizes @ jnp.log(u) - 2 * u.sum())
     np.testing.assert_allclose(found, sizes / (2 - X), rtol=1e-2)
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, select
+from hjbkit.arrays import Array, first_largest, select
 
 MOST_ROUNDS = 60
+SIZES = 10.0 ** np.arange(-12, 13)
 PINNED = 1e100
 """The stiffness of a control that presses on its bound."""
 PRECISION = 1e-8
@@ -84,8 +85,18 @@ def ascend(
         stayed = climb._replace(damping=climb.damping / 8, going=going)
         return round_ + 1, select(climb.going, select(better, moved, stayed), climb)
 
-    one_sided = jnp.where(jnp.isfinite(low), low + 1, jnp.where(jnp.isfinite(high), high - 1, 1e-3))
-    start = allowed(jnp.where(jnp.isfinite(high - low), low + 0.52 * (high - low), one_sided))
+    def of_size(size: Array) -> Array:
+        one_sided = jnp.where(jnp.isfinite(low), low + size, jnp.where(jnp.isfinite(high), high - size, 1e-3))
+        return jnp.where(jnp.isfinite(high - low), low + 0.52 * (high - low), one_sided)
+
+    def best_size() -> Array:
+        """A control with one bound has units of its own, and Newton's method only doubles its way there."""
+        return jnp.asarray(SIZES)[first_largest(jax.lax.map(lambda size: function(of_size(size)), SIZES))]
+
+    has_one_bound = jnp.any(jnp.isfinite(low) != jnp.isfinite(high))
+    start = allowed(
+        of_size(1.0 if in_ball else jax.lax.cond(has_one_bound, best_size, lambda: jnp.ones(low.shape[-1])))
+    )
     value, slope = evaluate(start)
     first = _Climb(start, value, slope, jnp.ones_like(value), jnp.zeros_like(value), value > -jnp.inf)
     return jax.lax.while_loop(
