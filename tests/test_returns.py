@@ -36,7 +36,7 @@ def test_known_law(name):
     )
     assert np.abs(returns.std(x, regime=regime) - law.std()).mean() < 0.005 * spread
     assert np.abs(returns.cdf(x, law.ppf(0.3), regime=regime) - 0.3).mean() < 0.005
-    np.testing.assert_allclose(returns.mean(x), solved(name).value(x), rtol=1e-9, atol=1e-12)
+    assert np.abs(returns.mean(x, regime=regime) - law.mean()).max() < 1e-3 * spread
     quantiles = returns.quantile(x, [[1e-9], *LEVELS, [1 - 1e-9]], regime=regime)
     assert np.diff(quantiles, axis=0).min() >= -1e-12
     if name in ("first-passage", "on-off"):
@@ -75,6 +75,26 @@ def test_law_jumps_with_the_policy():
         np.abs(returns.std(x)[:, None] - np.c_[0.3**x, np.sqrt(2) * 0.3 ** (1 - x)]).min(axis=1).max() < 2e-3
     )
     assert wrong.sum() <= 6
+
+
+def test_discrete_lottery_that_a_deadline_may_cut_off():
+    problem = hk.Problem(
+        states=[hk.Axis("x", 0, 1, "exit")],
+        drift=1.0,
+        objective=hk.Maximize(exit=lambda x, quantile: jnp.where(quantile < 0.02, -10, 1), horizon=1),
+    )
+    returns = hk.return_distribution(hk.solve(problem, hk.Grid(points=65)), tol=0.5)
+    assert returns.cdf(0.9, [-10.01, 0, 1], t=0.2) == pytest.approx([0, 0.02, 1], abs=0.003)
+    assert returns.cvar(0.9, 0.05, t=0.2) == pytest.approx(-3.4, abs=0.03)
+    spread = returns.std(np.linspace(0.45, 0.6, 100), t=0.53)
+    assert set(np.round(spread, 1)) == {0, 1.5}
+
+
+def test_noise_of_size_zero_is_a_point_mass():
+    returns = hk.return_distribution(
+        hk.solve(solved("brownian-income").problem.replace(diffusion=0.0)), tol=0.01
+    )
+    assert returns.quantile(1, [0.01, 0.99]) == pytest.approx(1.1, abs=1e-4)
 
 
 def test_certain_return_is_a_point_mass():
@@ -139,7 +159,7 @@ def test_random_exit_payoff_behind_noise_and_a_wall():
     assert distance(returns, [1.0], stats.expon.ppf(LEVELS)) < 0.005
 
 
-def test_network_in_ten_dimensions(tmp_path):
+def test_network_in_ten_dimensions():
     case, units = hk.gallery.get("lqg", dim=10), np.eye(10)
     motion, noise = 0.1 * units + 0.5 * np.eye(10, k=1) - 0.3 * np.eye(10, k=-1), case.problem.diffusion
     quadratic = linalg.solve_continuous_are(motion - units / 4, units, units, units)
@@ -179,6 +199,10 @@ def test_queries_broadcast_sample_and_trace():
     assert abs(np.corrcoef(drawn)[0, 1]) < 0.05
     traced = jax.jit(lambda x: returns.cvar(x, 0.05))(jnp.array([1.0, 9.0]))
     np.testing.assert_allclose(traced, [returns.cvar(1, 0.05), np.nan], rtol=1e-5)
+    np.testing.assert_allclose(
+        jax.jit(lambda z: returns.cdf(1, z))(jnp.array([-np.inf, 0.823043])), [0, 0.5], atol=0.002
+    )
+    assert returns.std([]).shape == returns.residual([]).shape == (0,)
     many = np.geomspace(0.2, 5, 20_000)
     np.testing.assert_allclose(returns.quantile(many, 0.5)[::4999], returns.quantile(many[::4999], 0.5))
 

@@ -35,6 +35,27 @@ def test_split_depends_on_the_statistics_and_the_total_does_not():
     assert np.abs(logged.spatial).min() > 1e-3
 
 
+def test_switches_of_regime():
+    def beta(s, z):  # Beta(2, 1) in regime 1, and Beta(1, 2) in regime 0
+        return jnp.where(s[0] > 0, z**2, 2 * z - z**2)
+
+    problem = hk.gallery.get("on-off").problem
+    right, wrong = (
+        hk.statistical_residual(
+            problem.replace(regimes=[[-1, 1], [rate, -rate]]),
+            None,
+            lambda x, regime: regime,
+            beta,
+            0.5,
+            0.3,
+            regime=[0, 1],
+        ).total
+        for rate in (1, 2)
+    )
+    np.testing.assert_allclose([*right, wrong[0]], 0, atol=1e-12)
+    assert wrong[1] == pytest.approx(2 * 0.3 * 0.7)
+
+
 def test_time_costs_and_a_policy():
     problem = hk.Problem(
         states=[hk.Axis("x", -2, 2)],

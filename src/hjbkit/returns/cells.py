@@ -1,7 +1,8 @@
 """A law as the means of its quantile function over cells of levels, which are narrow in the tails.
 
 Within a cell the quantile function is two straight pieces that keep its mean. So it is continuous and never
-falls, yet it can lie flat on an atom. The scalar formulas serve Numba, NumPy and JAX alike.
+falls, yet it can lie flat on an atom. The scalar formulas serve Numba, NumPy and JAX alike; after
+changing them, touch `mixing.py`, as Numba only watches that file.
 """
 
 import functools
@@ -131,7 +132,9 @@ class Cells(NamedTuple):
     def cell_means(self, count: int) -> Array:
         """In the layout of `count` cells."""
         cells = layout(count)
-        return namespace(self.mean).diff(self.quantile(self.rows, cells.levels)[1]) / cells.masses
+        middle = self.mean[:, [self.mean.shape[1] // 2]]  # which is taken off, to spare digits
+        centred = Cells(self.low - middle, self.mean - middle, self.high - middle, self.mass)
+        return middle + namespace(self.mean).diff(centred.quantile(self.rows, cells.levels)[1]) / cells.masses
 
     def distance(self, other: "Cells") -> Array:
         """Wasserstein's, between the laws of each row."""

@@ -8,15 +8,16 @@ import numpy as np
 from hjbkit.grid.lattice import Lattice
 from hjbkit.problem.space import Space, State
 from hjbkit.process.simulation import simulate
-from hjbkit.returns.cells import layout
+from hjbkit.returns.comparing import compare
 from hjbkit.returns.lottery import exit_laws
 from hjbkit.returns.table import Local, Table
 from hjbkit.solution.representation import Variables
 from hjbkit.solution.solution import Solution
 
-CELLS = (2048, 96, 20, 9)
-"""By dimension, without a horizon."""
-TIMES = 17
+FIRST_CELLS, FIRST_TIMED_CELLS = (1024, 24, 6, 3), (32, 8, 4, 3)
+"""By dimension."""
+NODES = 30_000
+"""The most that a level may have by default."""
 
 
 @dataclass(frozen=True)
@@ -36,35 +37,49 @@ class PointMass:
         return cls()
 
 
-def lotteries(solution: Solution) -> Table:
+def lotteries(solution: Solution, aim: float, effort: float) -> Table:
     """Each node's path is followed to its end, so that no destination is blended with another."""
-    problem, count = solution.require_problem("return_distribution"), 96
-    model, space = problem.model, problem.space
-    horizon, rate = float(model.horizon), float(model.discount_rate)
-    times = np.linspace(0, horizon, TIMES) if horizon < np.inf else np.zeros(1)
-    cells = np.full((space.dim, 1), round(CELLS[space.dim - 1] / len(times) ** (0.5 / space.dim)))
-    lattice = Lattice(space, cells, np.zeros((2, space.dim, 1), int))
-    slices = [lattice.states(t) for t in times]
-    values, ends = [solution.representation.value(state) for state in slices], []
-    for state, t, value in zip(slices, times, values, strict=True):
-        x = space.to_user(state.y[:, value > -np.inf]).T
-        paths = simulate(problem, solution.policy, x, t=t, duration=8 / rate if rate else None, record=False)
+    dim, timed = solution.outline.space.dim, solution.outline.horizon < np.inf
+    cells = (FIRST_TIMED_CELLS if timed else FIRST_CELLS)[dim - 1]
+    table = _table(solution, cells, 48)
+    while True:
+        coarser, cells = table, 2 * cells
+        table = _table(solution, cells, min(table.count + 48, 144))
+        if 0.6 * compare(table, coarser) <= aim or len(table.rows) * 2 ** (dim + timed) > effort * NODES:
+            table.rows[:, -1] *= 0.6
+            return table
+
+
+def _table(solution: Solution, cells: int, count: int) -> Table:
+    problem = solution.require_problem("return_distribution")
+    space, horizon, rate = problem.space, solution.outline.horizon, float(problem.model.discount_rate)
+    lattice = Lattice(space, np.full((space.dim, 1), cells), np.zeros((2, space.dim, 1), int))
+    times, unpaid = (
+        np.linspace(0, horizon, cells + 1) if horizon < np.inf else np.zeros(1),
+        problem.replace(exit=0.0),
+    )
+
+    def follow(t: float) -> tuple[np.ndarray, State, np.ndarray, np.ndarray, np.ndarray]:
+        x = space.to_user(lattice.nodes()).T
+        paths = simulate(unpaid, solution.policy, x, t=t, duration=12 / rate if rate else None, record=False)
         last = State.of(space.confine(space.from_user(paths.end_state[:, 0].T)), paths.end_time[:, 0])
-        ends.append((last, last.t - t, np.isin(paths.ended_by[:, 0], ["exit", "target"])))
-    last, durations, exited = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *ends)
-    value = np.concatenate(values)
-    live = np.flatnonzero(value > -np.inf)
-    means, variance = np.nan_to_num(value, neginf=0)[:, None] + np.zeros(count), np.zeros(len(value))
-    bounds = np.array([value[live].min(), value[live].max()])
+        value, exited = (
+            solution.representation.value(lattice.states(t)),
+            np.isin(paths.ended_by[:, 0], ["exit", "target"]),
+        )
+        return value, last, last.t - t, solution.outline.sign * paths.returns[:, 0], exited
+
+    value, last, durations, earned, exited = jax.tree.map(
+        lambda *parts: np.concatenate(parts, axis=-1), *map(follow, times)
+    )
+    dead = value == -np.inf
+    exited &= ~dead
+    earned = np.where(exited, earned, np.where(dead, value.max(), value))
+    means, variance, extremes = earned[:, None] + np.zeros(count), 0 * earned, np.array([earned, earned])
     if exited.any():
-        nodes, (payoffs, risks, extremes) = live[exited], exit_laws(model, last.take(exited), count)
+        payoffs, risks, ends = exit_laws(problem.model, last.take(exited), count)
         discount = np.exp(-rate * durations[exited])
-        centre = payoffs @ layout(count).masses
-        means[nodes] += discount[:, None] * (payoffs - centre[:, None])
-        variance[nodes], extremes = discount**2 * risks, value[nodes] + discount * (extremes - centre)
-        bounds = np.array([min(bounds[0], extremes.min()), max(bounds[1], extremes.max())])
-    table = Table.of(lattice, times, means, variance, bounds, value == -np.inf)
-    table.rows[:, -1] = 1e-3 * np.ptp(
-        table.rows[:, [count // 4, 3 * count // 4]], axis=1
-    )  # what the cells miss
-    return table
+        means[exited] += discount[:, None] * payoffs
+        extremes[:, exited] += discount * ends
+        variance[exited] = discount**2 * risks
+    return Table.of(lattice, times, means, variance, np.array([extremes.min(), extremes.max()]), dead)

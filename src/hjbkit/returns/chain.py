@@ -28,7 +28,7 @@ LEAK = 1e-11
 """Taken off each discount, so that a state at rest has the value zero."""
 
 
-class Laws(NamedTuple):
+class Slice(NamedTuple):
     means: np.ndarray  # (rows, cells)
     variance: np.ndarray
     bounds: np.ndarray  # the least and the greatest possible return
@@ -46,7 +46,7 @@ class Chain:
     discount: np.ndarray  # zero if the reward is all
     duration: np.ndarray  # (nodes,)
     feet: sparse.csr_array  # (nodes * branches, rows)
-    known: Laws  # the rows after the nodes' own
+    known: Slice  # the rows after the nodes' own
     dead: np.ndarray  # (nodes,): where the return is infinitely bad
 
     @classmethod
@@ -57,7 +57,7 @@ class Chain:
         stepping: Stepping,
         lattice: Lattice,
         t: float,
-        later: Laws,
+        later: Slice,
     ) -> "Chain":
         """`later` holds the laws at the time `stepping.until`, and has no rows if that is never."""
         states, rate = lattice.states(t), float(model.discount_rate)
@@ -88,7 +88,7 @@ class Chain:
         if drawing.size:
             means, variance, extremes = exit_laws(model, foot.take(drawing), later.means.shape[1])
             bounds = np.array([min(later.bounds[0], extremes.min()), max(later.bounds[1], extremes.max())])
-            later = Laws(np.vstack([later.means, means]), np.append(later.variance, variance), bounds)
+            later = Slice(np.vstack([later.means, means]), np.append(later.variance, variance), bounds)
             blocks = [sparse.block_diag([*blocks, sparse.eye_array(len(drawing))], "csr")]
         rows = np.append(going, drawing)
         feet = (

@@ -29,7 +29,7 @@ NUMBERS = 2**19
 """Large batches are answered in blocks of about this many."""
 
 
-class Law(Protocol):
+class Source(Protocol):
     """How a method holds the laws, in the normal form of `Model`."""
 
     @property
@@ -56,7 +56,7 @@ class ReturnDistribution:
     """
 
     def __init__(
-        self, solution: Solution, law: Law, representation: Quantiles | Categorical, report: Report
+        self, solution: Solution, law: Source, representation: Quantiles | Categorical, report: Report
     ) -> None:
         self.solution, self.law, self.representation = solution, law, representation
         self.report = report
@@ -91,7 +91,7 @@ class ReturnDistribution:
         """The mean of the worst `level` share of the returns: the lowest rewards, or the highest costs."""
         sign = self.solution.outline.sign
 
-        def worst(laws: "_Laws", row: Array, level: Array) -> Array:
+        def worst(laws: "LawsAt", row: Array, level: Array) -> Array:
             return (
                 sign * (laws.cells if sign > 0 else laws.cells.mirrored()).quantile(row, level)[1] / level
                 + 0.0
@@ -142,8 +142,8 @@ class ReturnDistribution:
             f"<hjbkit.ReturnDistribution over {names}: {self.report.method}, error {self.report.error:.1e}>"
         )
 
-    def laws(self, state: State) -> "_Laws":
-        return _Laws(self, state)
+    def laws(self, state: State) -> "LawsAt":
+        return LawsAt(self, state)
 
     def _read(self, x: Any, t: Any, regime: Any) -> Any:
         with jax.enable_x64(True):
@@ -174,30 +174,18 @@ class ReturnDistribution:
 
         with jax.enable_x64(True):
             if xp is not np:  # adding nothing makes the states traced, if only the level was
-                state = state._replace(y=state.y + 0 * given[0], t=state.t + 0 * given[0])
-                return (
-                    jnp.where(jnp.asarray(inside)[rows], answer(state, rows, given), jnp.nan)
-                    .astype(dtype)
-                    .reshape(shape)
-                )
-            found, order, block = (
-                np.empty(len(rows)),
-                np.argsort(rows, kind="stable"),
-                NUMBERS // max(self.representation.n or 0, 64),
-            )
-            for first, part in enumerate(
-                np.split(order, np.searchsorted(rows[order], np.arange(block, len(state.t), block)))
-            ):
-                if len(part):
-                    found[part] = answer(
-                        state.take(slice(first * block, (first + 1) * block)),
-                        rows[part] - first * block,
-                        given[part],
-                    )
+                zero = 0 * jnp.isnan(given).sum()
+                traced = answer(state._replace(y=state.y + zero, t=state.t + zero), rows, given)
+                return jnp.where(jnp.asarray(inside)[rows], traced, jnp.nan).astype(dtype).reshape(shape)
+            found, order = np.empty(len(rows)), np.argsort(rows, kind="stable")
+            block = NUMBERS // max(self.representation.n or 0, 64)
+            cuts = np.searchsorted(rows[order], np.arange(block, len(state.t), block))
+            for first, part in zip(range(0, len(state.t), block), np.split(order, cuts), strict=False):
+                found[part] = answer(state.take(slice(first, first + block)), rows[part] - first, given[part])
             return found.reshape(shape)
 
 
-class _Laws:
+class LawsAt:
     """The laws at a batch of states, each moved to have the solution's value as its mean."""
 
     def __init__(self, returns: ReturnDistribution, state: State) -> None:
@@ -209,7 +197,9 @@ class _Laws:
         settled = variance == 0
         if "stop" in solution.outline.probes and self._found.knows_policy:
             settled |= self._found.stops(state) > 0
-        means = xp.where(settled[:, None], value[:, None], with_mean(means, value, law.bounds))
+        means = xp.where(
+            settled[:, None], value[:, None], xp.clip(with_mean(means, value, law.bounds), *law.bounds)
+        )
         cells = Cells.of(means, law.bounds)
         self.exact = cells if solution.outline.sign > 0 else cells.mirrored()
         self.cells = returns.representation.project(self.exact)
@@ -218,7 +208,9 @@ class _Laws:
     @property
     def variance(self) -> Array:
         """Cells cut off a heavy tail, so the variance has an equation of its own."""
-        return self._variance if self.cells is self.exact else self.cells.variance
+        if self.cells is self.exact:
+            return self._variance
+        return namespace(self._variance).where(self._variance < np.inf, self.cells.variance, np.inf)
 
     def error(self) -> Array:
         coarseness = 0 if self.cells is self.exact else self.cells.distance(self.exact)

@@ -13,10 +13,11 @@ from hjbkit.problem.probing import probe, scattered
 from hjbkit.process.branching import Stepping
 from hjbkit.process.scales import scales
 from hjbkit.progress import log
-from hjbkit.returns.cells import Cells, layout, recounted, with_mean
-from hjbkit.returns.chain import Chain, Laws, Sums
+from hjbkit.returns.cells import layout, recounted
+from hjbkit.returns.chain import Chain, Slice, Sums
+from hjbkit.returns.comparing import compare, has_atoms, mean_spread
 from hjbkit.returns.settling import settle
-from hjbkit.returns.table import Table
+from hjbkit.returns.table import INFINITE, Table
 from hjbkit.solution.report import Report
 
 FIRST_CELLS, GROWTH = (16, 12, 6), (2, 1.6, 1.5)
@@ -39,9 +40,11 @@ class Level(NamedTuple):
 @dataclass(frozen=True)
 class Ladder:
     model: Model
+    noises: tuple[int, ...]
     aim: float
 
     def climb(self, effort: float) -> tuple[Table, Report]:
+        """`effort` is a multiple of the default."""
         space, growth = self.model.space, GROWTH[self.model.space.dim - 1]
         cells = np.full((space.dim, 1), FIRST_CELLS[space.dim - 1])
         padding, level, truncation, endless_variance = self._survey(cells)
@@ -52,17 +55,19 @@ class Ladder:
             padding, level = padding.attempt(
                 self.model, cells, functools.partial(self._level, guess=coarser.table)
             )
-            table, gap = _compared(level.table.window(), coarser.table)
-            gaps.append(gap)
+            table = level.table.window()
+            gaps.append(gap := compare(table, coarser.table))
             order = np.log(gaps[-2] / gap) / np.log(growth) if len(gaps) > 1 and gap * gaps[-2] > 0 else 1.4
             ahead = 1.2 / (growth ** np.clip(order, 1, 1.8) - 1)
             next_work = level.work * table.count / 48 * growth ** (space.dim + 1 + (len(table.times) > 1) / 2)
-            aim = self.aim / 2 if _has_atoms(table) else self.aim  # the distance is slow to show their masses
-            if ahead * gap <= max(aim, level.unsettled) or next_work > effort:
+            aim = self.aim / 2 if has_atoms(table) else self.aim  # the distance is slow to show their masses
+            if ahead * gap <= max(aim, level.unsettled) or next_work > effort * EFFORT:
                 break
         spread = mean_spread(table)
         table.rows[:, -1] = ahead * table.rows[:, -1] + (level.unsettled + truncation) * spread
-        table.rows[:, -2] = 1e300 if endless_variance else table.rows[:, -2]
+        table.rows[:, -2] = np.where(
+            endless_variance & (table.rows[:, -2] > 1e-12 * spread**2), INFINITE, table.rows[:, -2]
+        )
         error = ahead * gap + level.unsettled + truncation
         return table, Report(
             "quantile grid", level.first.size, 0, error, table.lattice.shape, truncation=truncation
@@ -109,7 +114,11 @@ class Ladder:
             level.table.window(),
         )
         value = means @ masses
-        time, risks, spread = visits(1) * chain.duration, visits(2) * level.risk, mean_spread(window)
+        time, risks, spread = (
+            visits(1) * chain.duration,
+            visits(2) * level.risk,
+            mean_spread(window) + 1e-4 * np.ptp(window.first_means),
+        )
         steepness = np.sum(np.abs(lattice.slopes(value)) * lattice.space.width, axis=0)
         stakes = (np.abs(means - value[:, None]) @ masses + np.nan_to_num(steepness, posinf=0)) / spread
         return time / (time.sum() + 1e-300) * stakes, risks / (risks.sum() + 1e-6 * spread**2)
@@ -122,11 +131,11 @@ class Ladder:
         count = 8 * max(3, round(np.sqrt(cells)))
         focus = np.zeros(lattice.size * lattice.space.regimes)
         lattice.in_window(focus)[...] = 1
-        later, until = Laws(np.zeros((0, count)), np.zeros(0), np.array([np.inf, -np.inf])), horizon
+        later, until = Slice(np.zeros((0, count)), np.zeros(0), np.array([np.inf, -np.inf])), horizon
         slices, work, unsettled = [], 0, 0.0
         for t in times[::-1]:
             stepping = Stepping(*np.array([4 / cells, self._least_pace, until]))
-            chain = Chain.of(model, self._noises, stepping, lattice, t, later)
+            chain = Chain.of(model, self.noises, stepping, lattice, t, later)
             start = later.means if len(later.means) else None
             if guess is not None and horizon == np.inf:
                 start = recounted(guess.at(lattice.states()).means, count)
@@ -143,46 +152,14 @@ class Ladder:
     def _least_pace(self) -> float:
         return max(float(self.model.discount_rate), 1 / scales(self.model).crossing_time)
 
-    @functools.cached_property
-    def _noises(self) -> tuple[int, ...]:
-        """The Brownian motions that move anything."""
-        model, space = self.model, self.model.space
-        if not model.has("diffusion") or model.noises > space.dim:
-            return tuple(range(space.dim * model.has("diffusion")))
-        inside = space.sample(200)
-        around = np.asarray(space.confine(3 * inside[:, :56] - np.asarray(space.window).sum(axis=0)))
-        sizes = np.abs(
-            np.nan_to_num(probe(model, scattered(model, np.hstack([inside, around])))["diffusion"])
-        )
-        return tuple(np.flatnonzero(sizes.max(axis=(1, 2)).reshape(-1, model.noises).any(axis=0)).tolist())
 
-
-def mean_spread(table: Table) -> float:
-    """The mean standard deviation at time zero, as the cells have it, or a trifle if there is none."""
-    means = table.rows[: len(table.rows) // len(table.times), :-2]
-    means = means[:: len(means) // 500 * 2 + 1]
-    return float(
-        np.sqrt(Cells.of(means, table.bounds).variance).mean() + 1e-6 * np.abs(means).mean() + 1e-300
-    )
-
-
-def _has_atoms(table: Table) -> bool:
-    """Whether many laws have a sizeable atom beside other returns."""
-    means, cells = table.rows[: len(table.rows) // len(table.times), :-2], layout(table.count)
-    spread = np.abs(means - (means @ cells.masses)[:, None]) @ cells.masses
-    flat = np.diff(means) < 0.01 * spread[:, None] * cells.gaps
-    return bool(np.mean((flat @ cells.masses[1:] > 0.1) & (spread > 0.1 * spread.mean())) > 0.1)
-
-
-def _compared(table: Table, coarser: Table) -> tuple[Table, float]:
-    """With each node's distance from the coarser law as its error. Also gives their mean, in standard deviations."""
-    size, masses = len(table.rows) // len(table.times), layout(table.count).masses
-    for k, t in enumerate(table.times):
-        rows = table.rows[k * size : (k + 1) * size]
-        other = with_mean(
-            Cells.of(coarser.at(table.lattice.states(t)).means, table.bounds).cell_means(table.count),
-            rows[:, :-2] @ masses,
-            table.bounds,
-        )
-        rows[:, -1] = np.abs(rows[:, :-2] - other) @ masses
-    return table, float(table.rows[:size, -1].mean() / mean_spread(table))
+def active_noises(model: Model) -> tuple[int, ...]:
+    """The Brownian motions that move anything. If there are more than states, one for each state stands in."""
+    if not model.has("diffusion"):
+        return ()
+    space, inside = model.space, model.space.sample(200)
+    around = np.asarray(space.confine(3 * inside[:, :56] - np.asarray(space.window).sum(axis=0)))
+    sizes = np.nan_to_num(probe(model, scattered(model, np.hstack([inside, around])))["diffusion"])
+    if model.noises > space.dim or space.dim > len(FIRST_CELLS):
+        return tuple(range(space.dim * bool(sizes.any())))
+    return tuple(np.flatnonzero(sizes.any(axis=(1, 2)).reshape(-1, model.noises).any(axis=0)).tolist())

@@ -9,12 +9,13 @@ import numpy as np
 from hjbkit.arrays import Array, map_lanes
 from hjbkit.errors import ProblemError
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import describe
+from hjbkit.problem.probing import describe, landmarks, tabulate
 from hjbkit.problem.space import State
 from hjbkit.returns.cells import layout
 
-POINTS = 8
+POINTS = 32
 """In each cell."""
+CHUNK = 128
 TAILS = np.array([1e-12, 1e-6, 0.25, 0.75, 1 - 1e-6, 1 - 1e-12])
 
 
@@ -22,8 +23,14 @@ def exit_laws(model: Model, state: State, count: int) -> tuple[np.ndarray, np.nd
     """The payoff's cell means (lanes, count), its variance, and its extremes (2, lanes)."""
     fine, masses = layout(POINTS * count), layout(count).masses
     levels = np.append(fine.levels[:-1] + fine.masses / 2, TAILS)
-    drawn = map_lanes(functools.partial(_drawn, model, levels), state, lanes=256)
-    payoffs, tails = np.sort(drawn[: -len(TAILS)], axis=0).T, np.sort(drawn[-len(TAILS) :], axis=0)
+    if len(state.t) > CHUNK:
+        parts = [
+            exit_laws(model, state.take(slice(k, k + CHUNK)), count) for k in range(0, len(state.t), CHUNK)
+        ]
+        means, variances, extremes = zip(*parts, strict=True)
+        return np.vstack(means), np.hstack(variances), np.hstack(extremes)
+    drawn = map_lanes(functools.partial(_drawn, model, levels), state, lanes=CHUNK)
+    payoffs, tails = np.sort(drawn[: -len(TAILS)].T, kind="stable"), np.sort(drawn[-len(TAILS) :], axis=0)
     for lane in np.flatnonzero(~np.isfinite(drawn).all(axis=0) | _is_heavy(tails, 1))[:1]:
         raise ProblemError(
             f"The return has no finite mean: at {describe(model, state, lane)} the tails of the `exit` payoff are "
@@ -32,6 +39,15 @@ def exit_laws(model: Model, state: State, count: int) -> tuple[np.ndarray, np.nd
     variance = (payoffs - (payoffs @ fine.masses)[:, None]) ** 2 @ fine.masses
     means = (payoffs * fine.masses).reshape(-1, count, POINTS).sum(axis=2) / masses
     return means, np.where(_is_heavy(tails, 2), np.inf, variance), tails[[0, -1]]
+
+
+def require_finite_mean(model: Model) -> None:
+    """Tries the payoff on the exit faces and in the target."""
+    state, space = landmarks(model), model.space
+    on_exit = ((state.y == np.asarray(space.window)) & space.faces("exit")).any(axis=(0, 1))
+    paid = on_exit | (tabulate(model, ["target"], state).get("target", 1) <= 0)
+    if paid.any():
+        exit_laws(model, state.take(paid), 3)
 
 
 def _is_heavy(tails: np.ndarray, power: int) -> np.ndarray:

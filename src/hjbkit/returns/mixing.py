@@ -22,7 +22,7 @@ def sweep(
     (chance, reward, discount), (starts, columns, weights) = branches, interpolation
     width, count = chance.shape[1], table.shape[1]
     means, edges, chances = np.empty((width, count)), np.empty((width, count + 1)), np.empty(width)
-    work = np.empty((5, count + 1))
+    work = np.empty((4, count + 1))
     for node in nodes:
         used, origin = 0, table[node, count // 2]  # which is taken off, to spare digits
         for branch in range(width):
@@ -86,7 +86,7 @@ def _mix(
 
     They are taken at guesses of its quantiles, which leaves an error of second order in how far those are off.
     """
-    count, (z, cdf, shortfall, better, _) = len(mixed), work
+    count, (z, cdf, shortfall, better) = len(mixed), work
     z[:] = 0
     for branch in range(len(means)):
         for k in range(count + 1):

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from hjbkit.arrays import float64, map_lanes
+from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array
 from hjbkit.problem.probing import tabulate
 from hjbkit.problem.reading import read
@@ -24,17 +25,21 @@ DECILES = np.arange(1, 10) / 10
 
 @float64
 def own_residual(returns: "ReturnDistribution", x: Any, z: Any, t: Any, regime: Any) -> np.ndarray:
-    """Zero where the return is certain or infinite, and where the process is over."""
+    """Zero where the return is certain or infinite, and in the target."""
     solution, form = returns.solution, returns.representation
     model = solution.require_problem("residual").closed_loop(solution.policy)
     space, horizon = solution.outline.space, solution.outline.horizon
     state, batch, _ = read(space, horizon, x, t, regime)
+    if 0 in broadcast(batch, z):
+        return np.zeros(broadcast(batch, z))
     laws, steps = returns.laws(state), returns.law.resolution + 1e-3 * space.width
     if z is None:
         shape, z = (*batch, len(DECILES)), laws.exact.quantile(laws.exact.rows, DECILES)[0].ravel()
         rows, given = np.arange(len(state.t)).repeat(len(DECILES)), False
     else:
         shape, given = broadcast(batch, z := as_array("`z`", z)), True
+        if not np.isfinite(z).all():
+            raise ProblemError("`z` must be finite. Give the return to ask about.")
         rows, z = (
             np.broadcast_to(part, shape).ravel() for part in (np.arange(len(state.t)).reshape(batch), z)
         )

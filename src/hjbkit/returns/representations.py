@@ -41,7 +41,7 @@ class Quantiles(KnownKeywords):
 
 @dataclass(frozen=True)
 class Categorical(KnownKeywords):
-    """Probabilities on `n` evenly spaced returns, the same at every state. They keep the mean.
+    """Probabilities on `n` evenly spaced returns, the same at every state. They keep the mean of what they span.
 
     `low` and `high` are the ends of that support. By default they hold the returns of the whole window.
     """

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hjbkit.returns.cells import layout, with_mean
-from hjbkit.returns.chain import Chain, Laws, Sums
+from hjbkit.returns.chain import Chain, Slice, Sums
 from hjbkit.returns.mixing import sweep
 
 MEMORY, PATIENCE, MOST_ROUNDS = 6, 25, 400
 
 
 class Settled(NamedTuple):
-    laws: Laws
+    laws: Slice
     risk: np.ndarray  # the variance that each node's step adds
     unsettled: float  # how far the laws may still be from the fixed point, in standard deviations
     work: int  # in branches mixed
@@ -70,7 +70,7 @@ def settle(chain: Chain, guess: np.ndarray | None, focus: np.ndarray, precision:
         variance[twice.of(twice.others @ (1.0 * ~finite), tolerance=1e-6) > 1e-9] = np.inf
     laws = with_mean(np.maximum.accumulate(laws, axis=1), value, bounds)
     work = (chain.size + 2 * (rounds + 1) * len(nodes)) * chain.chance.shape[1]
-    return Settled(Laws(laws, variance, bounds), risk, unsettled, work)
+    return Settled(Slice(laws, variance, bounds), risk, unsettled, work)
 
 
 class _Anderson:

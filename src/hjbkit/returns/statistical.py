@@ -76,7 +76,9 @@ def statistical_residual(
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         model = problem.closed_loop(policy)
         state, batch, inside = read(space, float(problem.model.horizon), x, t, regime, past_open=True)
-        motion, shape = motion_at(model, state), broadcast(batch, z)
+        if 0 in (shape := broadcast(batch, z)):
+            return StatisticalResidual(*np.zeros((3, *shape)))
+        motion = motion_at(model, state)
         local = space.to_user(state.y), state.t, state.regime, motion
     rows = np.broadcast_to(np.arange(len(state.t)).reshape(batch), shape).reshape(-1)
 

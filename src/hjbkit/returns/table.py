@@ -14,6 +14,9 @@ from hjbkit.problem.space import Space, State
 from hjbkit.returns.cells import layout
 from hjbkit.solution.representation import Variables
 
+INFINITE = 1e300
+"""Stands for an infinite variance, which could not be interpolated."""
+
 
 class Local(NamedTuple):
     """The laws at a batch of states. Their means need not be right, since the solution's value is."""
@@ -43,7 +46,7 @@ class Table:
         dead: np.ndarray,
     ) -> "Table":
         """Dead nodes take the law of the nearest live one."""
-        rows = np.column_stack([means, variance.clip(max=1e300), 0 * dead])
+        rows = np.column_stack([means, variance.clip(max=INFINITE), 0 * dead])
         if dead.any():
             dead = lattice.layers(dead)
             apart = [1e3] + [1] * len(lattice.shape)
@@ -54,6 +57,10 @@ class Table:
     @property
     def count(self) -> int:
         return self.rows.shape[1] - 2
+
+    @property
+    def first_means(self) -> np.ndarray:
+        return self.rows[: len(self.rows) // len(self.times), :-2]
 
     def window(self) -> "Table":
         kept = self.lattice.in_window(np.arange(len(self.rows))).ravel()
@@ -73,16 +80,17 @@ class Table:
             layout(self.count).masses,
             before * regimes + state.regime,
         )
-        total, weights = 0.0, 0.0
+        nearest, total, weights = lattice.nearest(state.y, layer + regimes * (share > 0.5)), 0.0, 0.0
         for later, lag in enumerate((1 - share, share)[: len(self.times)]):
-            nearest = lattice.nearest(state.y, layer + later * regimes)
             for node, weight in lattice.corners(state.y, layer + later * regimes):
                 if self._jumps is not None:
                     apart = _apart(rows[node, :-2], rows[nearest, :-2], masses)
                     weight = weight * (apart <= xp.asarray(self._jumps)[nearest])
                 total, weights = total + (lag * weight)[:, None] * rows[node], weights + lag * weight
         blend: Array = total / xp.reshape(weights, (-1, 1))
-        return Local(blend[:, :-2], xp.where(blend[:, -2] < 1e280, blend[:, -2], np.inf), blend[:, -1])
+        return Local(
+            blend[:, :-2], xp.where(blend[:, -2] < 1e-20 * INFINITE, blend[:, -2], np.inf), blend[:, -1]
+        )
 
     def variables(self) -> Variables:
         dimensions = (
@@ -122,9 +130,11 @@ class Table:
         """For each node, how far a neighbour's law must be to lie across a jump. None if none does."""
         lattice, means = self.lattice, self.rows[:, :-2]
         masses, numbers = layout(means.shape[1]).masses, np.arange(len(means), dtype=float)
-        sides = np.array([lattice.neighbours(numbers, axis) for axis in range(len(lattice.shape))]).reshape(
-            -1, len(means)
-        )
+        pairs = [lattice.neighbours(numbers, axis) for axis in range(len(lattice.shape))]
+        if (size := len(self.first_means)) < len(means):
+            padded = np.pad(numbers, size, constant_values=np.nan)
+            pairs.append((padded[: -2 * size], padded[2 * size :]))
+        sides = np.reshape(pairs, (-1, len(means)))
         apart = (
             np.array([_apart(means, means[np.nan_to_num(side).astype(int)], masses) for side in sides])
             + 0 * sides

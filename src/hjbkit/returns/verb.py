@@ -14,8 +14,9 @@ from hjbkit.problem.probing import describe, scattered, tabulate
 from hjbkit.problem.space import State
 from hjbkit.process.concavity import with_fastest_search
 from hjbkit.returns.certain import PointMass, lotteries
-from hjbkit.returns.distribution import Law, ReturnDistribution
-from hjbkit.returns.ladder import AIM, EFFORT, FIRST_CELLS, Ladder
+from hjbkit.returns.distribution import ReturnDistribution, Source
+from hjbkit.returns.ladder import AIM, FIRST_CELLS, Ladder, active_noises
+from hjbkit.returns.lottery import require_finite_mean
 from hjbkit.returns.representations import Categorical, Quantiles
 from hjbkit.returns.table import Table
 from hjbkit.solution.report import Report
@@ -41,26 +42,25 @@ def return_distribution(
         raise ProblemError(
             f"`representation` must be hk.Quantiles(n) or hk.Categorical(n), not {form!r:.80}."
         )
-    tol, model = (
-        None if tol is None else as_positive("`tol`", tol),
-        solution.require_problem("return_distribution").model,
-    )
+    model = solution.require_problem("return_distribution").model
+    tol = None if tol is None else as_positive("`tol`", tol)
     state = _finite_states(model, solution)
     law, report = _law(solution, tol)
     returns = ReturnDistribution(solution, law, Quantiles(), report)
     laws = returns.laws(state)
     if isinstance(form, Categorical):
-        returns.representation = form = form.fitted(returns.laws(_all_over(model, solution)).exact)
+        form = form.fitted(returns.laws(_all_over(model, solution)).exact)
     elif form.n is None:
         form = Quantiles(laws.exact.mean.shape[1])
     returns.representation, spread = form, np.sqrt(laws.exact.variance).mean()
+    has_spread = spread > 1e-9 * np.abs(laws.exact.average).mean()
     # A point mass has no spread to measure against, and is as good as the value.
-    error = returns.laws(state).error().mean() / spread if spread > 0 else solution.report.error
+    error = returns.laws(state).error().mean() / spread if has_spread else solution.report.error
     returns.report = replace(
         report,
         error=float(error),
         seconds=time.perf_counter() - began,
-        measure="the mean standard deviation" if spread > 0 else report.measure,
+        measure="the mean standard deviation" if has_spread else report.measure,
     )
     if tol is not None and not error <= tol:
         raise AccuracyError(
@@ -74,9 +74,12 @@ def return_distribution(
 
 def restore(solution: Solution, arrays: dict[str, np.ndarray], described: Any) -> ReturnDistribution:
     kind: Any = {"point": PointMass, "table": Table}.get(described["kind"])
-    if kind is None:
+    if described["kind"] == "network":
         from hjbkit.returns.network import QuantileNetwork as kind
-
+    elif kind is None:
+        raise ProblemError(
+            f"This file holds a {described['kind']!r} distribution, which needs a newer hjbkit."
+        )
     settings = dict(described["representation"])
     form = {"Quantiles": Quantiles, "Categorical": Categorical}[settings.pop("name")](**settings)
     return ReturnDistribution(
@@ -84,20 +87,24 @@ def restore(solution: Solution, arrays: dict[str, np.ndarray], described: Any) -
     )
 
 
-def _law(solution: Solution, tol: float | None) -> tuple[Law, Report]:
+def _law(solution: Solution, tol: float | None) -> tuple[Source, Report]:
     problem, found = solution.require_problem("return_distribution"), solution.representation
     model, dim = problem.model, len(problem.states)
-    if not (model.random or model.uses("quantile")):
+    closed = problem.closed_loop(solution.policy)
+    noises = active_noises(closed)
+    random = bool(noises) or model.has("regimes")
+    if not (random or model.uses("quantile")):
         return PointMass(), Report("point mass", 0, 0, 0)
-    if not model.random and dim <= 4:
-        table = lotteries(solution)
+    aim, effort = (AIM, 1) if tol is None else (0.7 * tol, 20)
+    if not random and dim <= 4:
+        table = lotteries(solution, aim, effort)
         return table, Report("paths to the exit", len(table.rows), 0, 0, table.lattice.shape)
     if dim <= len(FIRST_CELLS):
-        return Ladder(problem.closed_loop(solution.policy), AIM if tol is None else 0.7 * tol).climb(
-            EFFORT * (1 if tol is None else 20)
-        )
+        return Ladder(closed, noises, aim).climb(effort)
     from hjbkit.returns.learning import learn
 
+    if model.uses("quantile"):
+        require_finite_mean(model)
     network = learn(with_fastest_search(model), found, 48)
     return network, Report("quantile network", sum(weight.size for weight in network.weights), 0, 0)
 
@@ -105,8 +112,8 @@ def _law(solution: Solution, tol: float | None) -> tuple[Law, Report]:
 def _finite_states(model: Model, solution: Solution) -> State:
     state = model.space.in_all_regimes(model.space.sample(STATES))
     value = solution.representation.value(state)
-    blocked = tabulate(model, ["obstacle"], state).get("obstacle", 1) <= 0
-    for lane in np.flatnonzero(~np.isfinite(value) & ~blocked & model.random)[:1]:
+    free = tabulate(model, ["obstacle"], state).get("obstacle", 1) > 0
+    for lane in np.flatnonzero(~np.isfinite(value) & free & model.random)[:1]:
         raise ProblemError(
             f"The return has no finite mean at {describe(model, state, lane)}, where the value is "
             f"{float(model.sign) * value[lane]}. Narrow the window to where it is finite, or use hk.simulate."
@@ -114,7 +121,7 @@ def _finite_states(model: Model, solution: Solution) -> State:
     return state.take(np.isfinite(value))
 
 
-def _all_over(model: Model, solution: Solution) -> Any:
+def _all_over(model: Model, solution: Solution) -> State:
     """States of finite value, at all times and on the faces too."""
     inside, window = model.space.sample(STATES), np.asarray(model.space.window)
     y = np.hstack([inside, np.clip(1.5 * inside - 0.5 * window.mean(axis=0), *window), *window])
