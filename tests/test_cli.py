@@ -70,6 +70,14 @@ def test_missed_tolerance_fails_but_keeps_the_solution():
     assert hk.load("results/three-peaks.nc").report.points == (33,)
 
 
+def test_returns(tmp_path):
+    result = run("solve", "on-off", "--returns", "--no-figures")
+    assert result.exit_code == 0 and "of the mean standard deviation" in result.output
+    assert hk.load("results/on-off-returns.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(
+        0.538469, abs=0.003
+    )
+
+
 def test_solver_settings_reach_the_solver():
     assert "no setting of the solver Grid" in run("solve", "three-peaks", "--seconds", "3").output
     assert "Did you mean 'neural'" in run("solve", "three-peaks", "--solver", "nueral").output

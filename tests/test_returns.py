@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.scipy.special import ndtri
 from scipy import linalg, stats
 
 import hjbkit as hk
+from hjbkit.papers.wiltzer2022.experiments import quantile_system
 
 LEVELS = (np.arange(1000)[:, None] + 0.5) / 1000
 
@@ -84,6 +86,7 @@ def test_discrete_lottery_that_a_deadline_may_cut_off():
         objective=hk.Maximize(exit=lambda x, quantile: jnp.where(quantile < 0.02, -10, 1), horizon=1),
     )
     returns = hk.return_distribution(hk.solve(problem, hk.Grid(points=65)), tol=0.5)
+    assert returns.mean(0.9, t=0.2) == pytest.approx(0.78, abs=1e-6)
     assert returns.cdf(0.9, [-10.01, 0, 1], t=0.2) == pytest.approx([0, 0.02, 1], abs=0.003)
     assert returns.cvar(0.9, 0.05, t=0.2) == pytest.approx(-3.4, abs=0.03)
     spread = returns.std(np.linspace(0.45, 0.6, 100), t=0.53)
@@ -95,6 +98,39 @@ def test_noise_of_size_zero_is_a_point_mass():
         hk.solve(solved("brownian-income").problem.replace(diffusion=0.0)), tol=0.01
     )
     assert returns.quantile(1, [0.01, 0.99]) == pytest.approx(1.1, abs=1e-4)
+
+
+def test_noise_that_comes_later_carries_paths_far_out():
+    problem = solved("brownian-income").problem.replace(
+        drift=lambda x: -x,
+        diffusion=lambda x, t: 4 * jnp.exp(-((t - 2) ** 2) * 4),
+        horizon=4,
+        discount_rate=0,
+    )
+    t = np.linspace(0, 4, 2001)
+    std = np.sqrt(np.trapezoid((4 * np.exp(-4 * (t - 2) ** 2) * (1 - np.exp(t - 4))) ** 2, t))
+    returns = hk.return_distribution(hk.solve(problem), tol=0.03)
+    assert distance(returns, [0.0], stats.norm(0, std).ppf(LEVELS)) < 0.03
+
+
+def test_atoms_of_a_breakdown_stay_put_on_both_sides_of_a_divide():
+    problem = hk.Problem(
+        states=[hk.Axis("x", -1, 1, ends="exit")],
+        drift=lambda x, regime: jnp.where(x > 0.13, 1, -1) * (regime == 0),
+        regimes=[[-0.5, 0.5], [0, 0]],
+        objective=hk.Maximize(exit=lambda x: jnp.where(x > 0, 5, -2), discount_rate=0.1),
+    )
+    returns, prize, broken = hk.return_distribution(hk.solve(problem)), 5 * np.exp(-0.05), 1 - np.exp(-0.25)
+    assert returns.cdf(0.5, [-0.02, 0.02, prize - 0.02, prize + 0.02]) == pytest.approx(
+        [0, broken, broken, 1], abs=0.03
+    )
+    assert returns.quantile(0.1, 0.999) == pytest.approx(0, abs=0.02)
+
+
+def test_weak_discount():
+    problem = solved("brownian-income").problem.replace(drift=lambda x: -x, discount_rate=0.001)
+    law = stats.norm(0, 0.5 / 1.001 / np.sqrt(0.002))
+    assert distance(hk.return_distribution(hk.solve(problem)), [0.0], law.ppf(LEVELS)) < 0.01
 
 
 def test_certain_return_is_a_point_mass():
@@ -115,7 +151,7 @@ def test_stopping_agrees_with_the_law_of_the_stopping_time():
 
 @pytest.mark.parametrize(
     ("name", "x", "dt", "duration"),
-    [("dividends", [1.0], 0.02, 60), ("noisy-pendulum", [0.0, 0.0], 0.02, 16)],
+    [("dividends", [1.0], 0.02, 60), ("noisy-pendulum", [0.0, 0.0], 0.025, 15)],
 )
 def test_agrees_with_simulation(name, x, dt, duration):
     solution = solved(name)
@@ -219,6 +255,22 @@ def test_file_and_figure(name, tmp_path):
     density = next(axes for axes in loaded.plot(at=at).axes if axes.get_ylabel() == "density")
     assert density.lines[-1].get_xdata()[0] == pytest.approx(returns.cvar(x[0], 0.05))
     plt.close("all")
+
+
+def test_files_of_version_1_still_open():
+    folder = Path(__file__).parent / "files"
+    assert hk.load(folder / "on-off-returns-v1.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(
+        0.538469, abs=0.003
+    )
+    both = hk.load(folder / "networks-v1.nc")
+    assert both.solution.value([0.5, 0, 0, 0, 0]) == pytest.approx(0.6, abs=0.02)
+    assert both.quantile([0.5, 0, 0, 0, 0], 0.95) == pytest.approx(1.181544, abs=0.03)
+
+
+def test_slides_quantile_system_is_exact_without_noise_and_collapses_with_it():
+    *_, without, with_noise = (line.split("|")[2:4] for line in quantile_system().table.splitlines())
+    assert max(map(float, [*without, with_noise[1]])) < 0.005
+    assert float(with_noise[0]) > 0.5
 
 
 def test_infinite_variance_is_reported_as_such():

@@ -4,10 +4,8 @@ It always maximises, works in the coordinates of `Space`, and takes batches: sta
 controls (m, lanes). Its numbers are pytree leaves, so changing them compiles nothing again.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from statistics import NormalDist
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +13,7 @@ import numpy as np
 
 from hjbkit.arrays import FEW_ROWS, Array, total
 from hjbkit.problem.functions import ModelFunction
+from hjbkit.problem.quadrature import mean_of_quantiles
 from hjbkit.problem.space import Space, State, static
 
 
@@ -151,8 +150,7 @@ class Model:
             return jnp.full(y.shape[-1], -jnp.inf)
         if "quantile" not in self.functions[name].uses:
             return self.sign * self.call(name, y)
-        levels, weights = _quadrature(nodes)
-        return weights @ jax.vmap(lambda level: self.drawn_exit(y, jnp.full(y.shape[-1], level)))(levels)
+        return mean_of_quantiles(lambda level: self.drawn_exit(y, level + jnp.zeros(y.shape[-1])), nodes)
 
     def drawn_exit(self, y: Array, quantile: Array) -> Array:
         return self.sign * self.call("exit", y, quantile[None].clip(1e-16))
@@ -227,12 +225,3 @@ class Model:
     def within(self, walls: Array) -> "Model":
         """The model with walls set past its open faces."""
         return replace(self, space=replace(self.space, walls=walls))
-
-
-@functools.cache
-def _quadrature(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Levels and weights for the mean of a quantile function: a midpoint rule that is fine in the tails."""
-    normal = NormalDist()
-    scores = np.array([normal.inv_cdf((k + 0.5) / count) for k in range(count)])
-    weights = np.exp(-(scores**2))
-    return np.array([normal.cdf(3**0.5 * score) for score in scores]), weights / weights.sum()

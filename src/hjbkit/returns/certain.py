@@ -8,6 +8,7 @@ import numpy as np
 from hjbkit.grid.lattice import Lattice
 from hjbkit.problem.space import Space, State
 from hjbkit.process.simulation import simulate
+from hjbkit.returns.cells import layout
 from hjbkit.returns.comparing import compare
 from hjbkit.returns.lottery import exit_laws
 from hjbkit.returns.table import Local, Table
@@ -46,8 +47,15 @@ def lotteries(solution: Solution, aim: float, effort: float) -> Table:
         coarser, cells = table, 2 * cells
         table = _table(solution, cells, min(table.count + 48, 144))
         if 0.6 * compare(table, coarser) <= aim or len(table.rows) * 2 ** (dim + timed) > effort * NODES:
-            table.rows[:, -1] *= 0.6
+            table.rows[:, -1] = 0.6 * table.rows[:, -1] + _blur(table)
             return table
+
+
+def _blur(table: Table) -> np.ndarray:
+    """Of a jump between two atoms, which falls somewhere within a cell."""
+    gaps, masses = np.diff(table.rows[:, :-2]), layout(table.count).masses
+    sudden = gaps[:, 2:-2] - 2 * np.maximum(gaps[:, :-4], gaps[:, 4:])
+    return sudden.clip(0) @ masses[2:-3] / 6
 
 
 def _table(solution: Solution, cells: int, count: int) -> Table:

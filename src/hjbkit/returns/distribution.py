@@ -197,8 +197,8 @@ class LawsAt:
         settled = variance == 0
         if "stop" in solution.outline.probes and self._found.knows_policy:
             settled |= self._found.stops(state) > 0
-        means = xp.where(
-            settled[:, None], value[:, None], xp.clip(with_mean(means, value, law.bounds), *law.bounds)
+        means = xp.clip(
+            xp.where(settled[:, None], value[:, None], with_mean(means, value, law.bounds)), *law.bounds
         )
         cells = Cells.of(means, law.bounds)
         self.exact = cells if solution.outline.sign > 0 else cells.mirrored()

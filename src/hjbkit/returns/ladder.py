@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from hjbkit.grid.lattice import BEND, Lattice
-from hjbkit.grid.padding import Padding, start_weights
+from hjbkit.grid.padding import Padding
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import probe, scattered
 from hjbkit.process.branching import Stepping
 from hjbkit.process.scales import scales
 from hjbkit.progress import log
-from hjbkit.returns.cells import layout, recounted
-from hjbkit.returns.chain import Chain, Slice, Sums
+from hjbkit.returns.cells import recounted
+from hjbkit.returns.chain import Chain, Slice
 from hjbkit.returns.comparing import compare, has_atoms, mean_spread
+from hjbkit.returns.importance import Flow, Importance
 from hjbkit.returns.settling import settle
 from hjbkit.returns.table import INFINITE, Table
 from hjbkit.solution.report import Report
@@ -25,14 +26,14 @@ FIRST_CELLS, GROWTH = (16, 12, 6), (2, 1.6, 1.5)
 AIM = 3e-3
 EFFORT = 10_000_000
 """The branches of 48 cells that a level may mix by default, each in under a microsecond."""
+MOST_CELLS = 1024
 PRECISION = 5
 NOTHING = 1e-4
 
 
 class Level(NamedTuple):
     table: Table  # with the padding
-    first: Chain  # at time zero
-    risk: np.ndarray
+    flows: list[Flow]  # of the survey alone
     unsettled: float
     work: int
 
@@ -49,29 +50,30 @@ class Ladder:
         cells = np.full((space.dim, 1), FIRST_CELLS[space.dim - 1])
         padding, level, truncation, endless_variance = self._survey(cells)
         gaps: list[float] = []
+        best = np.inf, level.table, 0
         while True:
             coarser, cells = level, np.round(growth * cells).astype(int)
             log.info("the return on %d cells", cells.max())
             padding, level = padding.attempt(
                 self.model, cells, functools.partial(self._level, guess=coarser.table)
             )
-            table = level.table.window()
+            table, doubt = level.table.window(), level.unsettled + truncation
             gaps.append(gap := compare(table, coarser.table))
             order = np.log(gaps[-2] / gap) / np.log(growth) if len(gaps) > 1 and gap * gaps[-2] > 0 else 1.4
             ahead = 1.2 / (growth ** np.clip(order, 1, 1.8) - 1)
+            table.rows[:, -1] = ahead * table.rows[:, -1] + doubt * mean_spread(table)
+            # Beside sharp atoms, iteration on a fine level may settle so poorly that a coarser one is better.
+            if level.unsettled < best[0] or len(gaps) == 1:
+                best = ahead * gap + doubt, table, len(level.table.first_means)
             next_work = level.work * table.count / 48 * growth ** (space.dim + 1 + (len(table.times) > 1) / 2)
             aim = self.aim / 2 if has_atoms(table) else self.aim  # the distance is slow to show their masses
-            if ahead * gap <= max(aim, level.unsettled) or next_work > effort * EFFORT:
+            spent = next_work > effort * EFFORT or cells.max() >= MOST_CELLS * np.sqrt(effort)
+            if ahead * gap <= max(aim, level.unsettled) or spent:
                 break
-        spread = mean_spread(table)
-        table.rows[:, -1] = ahead * table.rows[:, -1] + (level.unsettled + truncation) * spread
-        table.rows[:, -2] = np.where(
-            endless_variance & (table.rows[:, -2] > 1e-12 * spread**2), INFINITE, table.rows[:, -2]
-        )
-        error = ahead * gap + level.unsettled + truncation
-        return table, Report(
-            "quantile grid", level.first.size, 0, error, table.lattice.shape, truncation=truncation
-        )
+        error, table, size = best
+        if endless_variance:
+            table.rows[table.rows[:, -2] > 1e-12 * mean_spread(table) ** 2, -2] = INFINITE
+        return table, Report("quantile grid", size, 0, error, table.lattice.shape, truncation=truncation)
 
     def _survey(self, cells: np.ndarray) -> tuple[Padding, Level, float, bool]:
         """The padding, the level, the doubt about its edge, and whether the variance is infinite."""
@@ -82,7 +84,7 @@ class Ladder:
             padding, level = padding.attempt(self.model, cells, functools.partial(self._level, guess=None))
             if not self.model.space.faces("open").any():
                 return padding, level, 0.0, False
-            lattice, (stakes, risks) = level.first.lattice, self._importance(level)
+            lattice, (time, stakes, risks) = level.table.lattice, Importance.of(level.table, level.flows)
             at_edge, risk_at_edge = lattice.outer_sums(stakes), lattice.outer_sums(risks)
             # A variance is infinite if the edge's share of it grows with every widening.
             shares.append(risk_at_edge.max())
@@ -91,37 +93,9 @@ class Ladder:
             if np.array_equal(wider.share, padding.share) or wider.lattice(cells).size > 20_000:
                 padding.require_room(at_edge > 0.1)
                 endless |= bool(shares[-1] > 0.1)
-                matters = stakes if endless else stakes + 0.1 * risks
+                matters = stakes + 0.1 * time + 0.1 * risks * (not endless)
                 return padding.trimmed(lattice, matters, NOTHING), level, float(at_edge.sum()), endless
             padding = wider
-
-    def _importance(self, level: Level) -> tuple[np.ndarray, np.ndarray]:
-        """What is at stake at each node, in standard deviations, and its share of the variance."""
-        chain, horizon = level.first, float(self.model.horizon)
-        lattice, size = chain.lattice, chain.size
-
-        def visits(power: int) -> np.ndarray:
-            moves = chain.transitions(power)
-            if horizon < np.inf:  # a discount stands in for it
-                moves = (moves[:, :size] + moves[:, size : 2 * size]) * np.exp(-4 * chain.duration / horizon)[
-                    :, None
-                ]
-            return np.abs(Sums(moves.tocsr(), lattice.space.dim).of(start_weights(lattice), True, 1e-7))
-
-        means, masses, window = (
-            level.table.rows[:size, :-2],
-            layout(level.table.count).masses,
-            level.table.window(),
-        )
-        value = means @ masses
-        time, risks, spread = (
-            visits(1) * chain.duration,
-            visits(2) * level.risk,
-            mean_spread(window) + 1e-4 * np.ptp(window.first_means),
-        )
-        steepness = np.sum(np.abs(lattice.slopes(value)) * lattice.space.width, axis=0)
-        stakes = (np.abs(means - value[:, None]) @ masses + np.nan_to_num(steepness, posinf=0)) / spread
-        return time / (time.sum() + 1e-300) * stakes, risks / (risks.sum() + 1e-6 * spread**2)
 
     def _level(self, lattice: Lattice, guess: Table | None) -> Level:
         model, horizon, cells = self.model, float(self.model.horizon), int(lattice.cells.max())
@@ -132,7 +106,7 @@ class Ladder:
         focus = np.zeros(lattice.size * lattice.space.regimes)
         lattice.in_window(focus)[...] = 1
         later, until = Slice(np.zeros((0, count)), np.zeros(0), np.array([np.inf, -np.inf])), horizon
-        slices, work, unsettled = [], 0, 0.0
+        slices, flows, work, unsettled = [], [], 0, 0.0
         for t in times[::-1]:
             stepping = Stepping(*np.array([4 / cells, self._least_pace, until]))
             chain = Chain.of(model, self.noises, stepping, lattice, t, later)
@@ -144,9 +118,11 @@ class Ladder:
             )
             until, work, unsettled = t, work + done + 5 * chain.chance.size, unsettled + left
             slices.append((*later, chain.dead))
+            if guess is None:
+                flows.append(Flow(chain.transitions(1), chain.transitions(2), chain.duration, risk))
         means, variance, bounds, dead = (np.concatenate(part[::-1]) for part in zip(*slices, strict=True))
         table = Table.of(lattice, times, means, variance, np.array([bounds.min(), bounds.max()]), dead)
-        return Level(table, chain, risk, unsettled, work)
+        return Level(table, flows[::-1], unsettled, work)
 
     @functools.cached_property
     def _least_pace(self) -> float:

@@ -85,7 +85,7 @@ def _gather(
     """The paths, their last states, and the next starts."""
     path_key, start_key = jax.random.split(jax.random.fold_in(jax.random.key(1), round_))
 
-    def forward(state: State, key: Array) -> tuple[State, tuple[State, Array, Array]]:
+    def forward(state: State, key: Array) -> tuple[State, Any]:
         step_key, exit_key, fresh_key = jax.random.split(key, 3)
         moved, luck, *_ = advance(model, found, found.control, state, tempo, step_key)
         onward = jnp.where(moved.event == 0, moved.discount * found.value(moved.state), 0)
@@ -115,7 +115,8 @@ def _gather(
         sums = surprise + discount * later[0], surprise**2 + discount**2 * later[1], discount * later[2]
         return sums, sums
 
-    ends, (states, surprises, discounts) = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
+    ends, steps = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
+    states, surprises, discounts = steps
     sums = jax.lax.scan(
         backward, (0 * ends.t, 0 * ends.t, 1 + 0 * ends.t), (surprises, discounts), reverse=True
     )[1]

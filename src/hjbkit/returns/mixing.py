@@ -33,7 +33,19 @@ def sweep(
                     weight, known = discount[node, branch] * weights[entry], table[columns[entry]]
                     for k in range(count):
                         law[k] += weight * known[k]
-                _make_possible(law, bounds[0] - origin, bounds[1] - origin, work[0])
+                if _crosses(law):  # a cubic overshoots beside the edge of an atom
+                    stencil = columns[starts[row] : starts[row + 1]]
+                    _untangle(
+                        law,
+                        table,
+                        stencil,
+                        reward[node, branch] - origin,
+                        discount[node, branch],
+                        layout.masses,
+                        work,
+                    )
+                for k in range(count):
+                    law[k] = min(max(law[k], bounds[0] - origin), bounds[1] - origin)
                 _find_edges(law, layout, bounds[0] - origin, bounds[1] - origin, work[0], edges[used])
                 chances[used], used = chance[node, branch], used + 1
         if used > 1:
@@ -42,21 +54,49 @@ def sweep(
             table[node, k] = origin + (table[node, k] if used > 1 else means[0, k])
 
 
-@kernel
-def _make_possible(law: np.ndarray, lowest: float, highest: float, rising: np.ndarray) -> None:
-    """A cubic can overshoot the bounds, and can make quantiles cross."""
+@inline
+def _crosses(law: np.ndarray) -> bool:
     crossed = False
-    for k in range(len(law)):
-        law[k] = min(max(law[k], lowest), highest)
     for k in range(1, len(law)):
         crossed |= law[k] < law[k - 1]
-    if crossed:
-        rising[0], falling = law[0], law[-1]
-        for k in range(1, len(law)):
-            rising[k] = max(rising[k - 1], law[k])
-        for k in range(len(law) - 1, -1, -1):
-            falling = min(falling, law[k])
-            law[k] = (rising[k] + falling) / 2
+    return crossed
+
+
+@kernel
+def _untangle(
+    law: np.ndarray,
+    table: np.ndarray,
+    stencil: np.ndarray,
+    reward: float,
+    discount: float,
+    masses: np.ndarray,
+    work: np.ndarray,
+) -> None:
+    """Make the cells rise again, and keep their mean without moving an atom.
+
+    Each is held within what it was interpolated from, and between the outermost two. Any fall that is left is split.
+    """
+    count, (least, most, rising, room) = len(law), work
+    least[:], most[:], lost, falling, all_room = np.inf, -np.inf, 0.0, np.inf, TINY
+    for node in stencil:
+        for k in range(count):
+            known = reward + discount * table[node, k]
+            least[k], most[k] = min(least[k], known), max(most[k], known)
+    for k in range(count):
+        lost, law[k] = lost + masses[k] * law[k], min(max(law[k], least[k]), most[k])
+    first, last = min(law[0], law[-1]), max(law[0], law[-1])
+    for k in range(count):
+        law[k] = min(max(law[k], first), last)
+        rising[k] = max(rising[k - 1], law[k]) if k else law[k]
+    for k in range(count - 1, -1, -1):
+        falling = min(falling, law[k])
+        law[k] = (rising[k] + falling) / 2
+        lost -= masses[k] * law[k]
+    for k in range(1, count - 1):
+        room[k] = min(law[k] - law[k - 1], law[k + 1] - law[k])
+        all_room += masses[k] * room[k]
+    for k in range(1, count - 1):
+        law[k] += min(max(lost / all_room, -0.9), 0.9) * room[k]
 
 
 @kernel
@@ -92,7 +132,7 @@ def _mix(
         for k in range(count + 1):
             z[k] += chances[branch] * edges[branch, k]
     z[0], z[count] = edges[:, 0].min(), edges[:, count].max()
-    for _ in range(3):
+    for _ in range(4):
         cdf[:], shortfall[:] = 0, 0
         for branch in range(len(means)):
             _add_branch(means[branch], edges[branch], chances[branch], layout, z, cdf, shortfall)

@@ -32,9 +32,8 @@ def settle(chain: Chain, guess: np.ndarray | None, focus: np.ndarray, precision:
     risk = np.sum(chain.chance * (outcomes - value[:, None]) ** 2, axis=1)
     finite = np.isfinite(known.variance)
     variance = twice.of(risk + twice.others @ np.where(finite, known.variance, 0), tolerance=1e-6).clip(0)
-    if guess is None:  # a heavy tail can make the variance huge
-        guess = np.sqrt(variance).clip(max=np.abs(value) + focus @ np.abs(value))[:, None] * cells.normal
-        guess += value[:, None]
+    if guess is None:
+        guess = value[:, None] + np.sqrt(variance)[:, None] * cells.normal
     table = np.vstack([with_mean(guess, value, bounds), known.means])
     laws, loops = table[: chain.size], np.diff((twice.own != 0).indptr) > 0
     branches, feet = (
@@ -48,7 +47,10 @@ def settle(chain: Chain, guess: np.ndarray | None, focus: np.ndarray, precision:
     update(np.flatnonzero(~loops))
     nodes, unsettled, rounds = np.flatnonzero(loops), 0.0, 0
     if nodes.size:
-        order, steps = np.append(nodes, nodes[::-1]), twice.of(1.0 * loops, tolerance=1e-2)
+        order, steps = (
+            np.append(nodes, nodes[::-1]),
+            twice.of(1.0 * (loops & (variance > 1e-12 * (focus @ variance))), tolerance=1e-2),
+        )
         update(order)
         spread = np.abs(laws - value[:, None]) @ cells.masses
         size = focus @ spread + 1e-9 * (focus @ np.abs(value)) + 1e-300
@@ -60,12 +62,15 @@ def settle(chain: Chain, guess: np.ndarray | None, focus: np.ndarray, precision:
             before = laws[nodes]
             update(order)
             laws[nodes] = after = with_mean(laws[nodes], value[nodes], bounds)
-            unsettled = float(stakes @ np.abs(after - before) @ cells.masses)
-            history.append(min([unsettled, *history[-1:]]))
+            change = float(stakes @ np.abs(after - before) @ cells.masses)
+            if not history or change < unsettled:
+                best, unsettled = after, change
+            history.append(unsettled)
             stalled = rounds > PATIENCE and history[-1] > 0.8 * history[-PATIENCE]
             if unsettled < precision or stalled or rounds == MOST_ROUNDS:
                 break
             laws[nodes] = anderson.next(before, after)
+        laws[nodes] = best
     if not finite.all():
         variance[twice.of(twice.others @ (1.0 * ~finite), tolerance=1e-6) > 1e-9] = np.inf
     laws = with_mean(np.maximum.accumulate(laws, axis=1), value, bounds)

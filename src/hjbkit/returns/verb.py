@@ -23,6 +23,7 @@ from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
 
 STATES = 256
+HOPELESS = 0.15
 
 
 @float64
@@ -62,6 +63,13 @@ def return_distribution(
         seconds=time.perf_counter() - began,
         measure="the mean standard deviation" if has_spread else report.measure,
     )
+    if tol is None and has_spread and report.error > HOPELESS:
+        raise AccuracyError(
+            f"The return's law is not resolved: its error is estimated at {report.error:.2g} standard "
+            "deviations. Give a `tol` to allow more effort, or use hk.simulate. "
+            "This error's `.solution` holds what was found.",
+            returns,
+        )
     if tol is not None and not error <= tol:
         raise AccuracyError(
             f"The return's error is estimated at {error:.1e}, and tol={tol:g} is out of reach. The "

@@ -26,6 +26,7 @@ def on_the_loss(seeds: int, steps: int) -> Result:
     figure, panels = panel_row(
         "A network trained on the loss, with the exact quantiles dotted", names, sharey=True
     )
+    assert case.exact_returns is not None
     law, rows = case.exact_returns(X), []
     exact, train = law.ppf(LEVELS[:, None]).T, eqx.filter_jit(functools.partial(_train, case.problem, steps))
     for axes, (name, dropped), ink in zip(panels, names.items(), (CURED, FALSE), strict=True):
