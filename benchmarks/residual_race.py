@@ -6,6 +6,7 @@ are not timed, for either side. Its fastest setting counts.
 
 import functools
 import itertools
+import os
 import time
 
 import equinox as eqx
@@ -47,7 +48,7 @@ def descend(network, moments, rate, reach, key):
     return eqx.combine(weights, rest), moments
 
 
-def rival(depth, activation, rate, reach, limit):
+def plain_jax(depth, activation, rate, reach, limit):
     network = eqx.nn.MLP(DIM, "scalar", 64, depth, getattr(jax.nn, activation), key=jax.random.key(0))
     moments, seconds, least = ADAM.init(eqx.filter(network, eqx.is_array)), 0.0, np.inf
     for call in itertools.count():
@@ -61,9 +62,56 @@ def rival(depth, activation, rate, reach, limit):
     return seconds, least
 
 
+def deepxde(depth, activation, rate, reach, limit):
+    """The same network, states and optimiser, on PyTorch."""
+    os.environ["DDE_BACKEND"] = "pytorch"
+    import deepxde as dde
+    import torch
+
+    running, random = (
+        jax.jit(jax.vmap(lambda x: CASE.problem.objective.running(x, 0 * x))),
+        np.random.default_rng(0),
+    )
+
+    def equation(x, value, source):
+        slope = torch.autograd.grad(value.sum(), x, create_graph=True)[0]
+        laplacian = sum(dde.grad.hessian(value, x, i=k, j=k) for k in range(DIM))
+        return source - (slope**2).sum(1, keepdim=True) / 2 + laplacian / 8 - value
+
+    class Normal(dde.geometry.Hypercube):
+        def random_points(self, n, **_):
+            return np.float32(reach * random.normal(size=(n, DIM)))
+
+    class Score(dde.callbacks.Callback):
+        seconds, least, began = 0.0, np.inf, None
+
+        def on_epoch_end(self):
+            if self.model.train_state.step % STEPS == 0:
+                self.seconds += time.perf_counter() - (self.began or time.perf_counter())
+                self.least = min(self.least, relative_error(self.model.predict(np.float32(X))[:, 0], TRUTH))
+                self.model.stop_training = self.least <= GOAL or self.seconds > limit
+                self.began = time.perf_counter()
+
+    dde.config.set_random_seed(0)
+    data = dde.data.PDE(
+        Normal([-1] * DIM, [1] * DIM), equation, [], 128, train_distribution="pseudo",
+        auxiliary_var_function=lambda x: np.array(running(x))[:, None],
+    )  # fmt: skip
+    network = dde.nn.FNN([DIM, *[64] * depth, 1], getattr(torch.nn.functional, activation), "Glorot uniform")
+    model, score = dde.Model(data, network), Score()
+    model.compile("adam", lr=rate, decay=("inverse time", 30 * STEPS, 1.0), verbose=0)
+    model.train(
+        iterations=10**6,
+        display_every=10**6,
+        callbacks=[dde.callbacks.PDEPointResampler(period=1), score],
+        verbose=0,
+    )
+    return score.seconds, score.least
+
+
 def ours():
-    """The least budget that meets the goal. The time includes the verification."""
-    for seconds in (0.5, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12):  # the first compiles
+    """The least budget that meets the goal, and the warm time of the whole call, which verifies too."""
+    for seconds in (1e-3, 0.1, 0.2, 0.3, 0.5, 1, 2, 4, 8):
         solution = hk.solve(CASE.problem, hk.Neural(seconds=seconds, tol=1e9, progress=False))
         if (error := relative_error(solution.value(X), TRUTH)) <= GOAL:
             break
@@ -73,11 +121,10 @@ def ours():
 if __name__ == "__main__":
     print("| solver | s | error |\n|---|---|---|")
     print("| Neural | {} of training, {:.1f} with verification | {:.2g} |".format(*ours()), flush=True)
-    limit = LONGEST
-    for setting in itertools.product((1, 2), ("softplus", "silu"), (1e-2, 3e-2), (0.7, 1.1)):
-        seconds, error = rival(*setting, limit)
-        limit = min(limit, seconds) if error <= GOAL else limit
-        print(
-            f"| residual {setting} | {seconds:.1f}{' (missed)' * int(error > GOAL)} | {error:.2g} |",
-            flush=True,
-        )
+    for rival in (plain_jax, deepxde):
+        runs = []
+        for setting in itertools.product((1, 2), ("softplus", "silu"), (3e-2, 1e-2), (0.7, 1.1)):
+            limit = min([LONGEST, *(seconds for seconds, error, _ in runs if error <= GOAL)])
+            runs.append((*rival(*setting, limit), setting))
+        seconds, error, setting = min(runs, key=lambda run: (max(run[1], GOAL), run[0]))
+        print(f"| {rival.__name__} {setting} | {seconds:.1f} | {error:.2g} |", flush=True)
