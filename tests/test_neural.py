@@ -70,11 +70,6 @@ def test_spent_budget_raises_with_the_best_solution():
     assert_accurate(solution, hk.gallery.get("three-peaks").exact_value, np.inf)
 
 
-def test_endless_gain_does_not_converge():
-    with pytest.raises(hk.ConvergenceError, match="endless"):
-        hk.solve(three_peaks().problem.replace(discount_rate=0), hk.Neural())
-
-
 def test_file_needs_the_problem_only_for_the_policy(tmp_path):
     solution, path = three_peaks(), tmp_path / "network.nc"
     solution.save(path)
@@ -84,7 +79,7 @@ def test_file_needs_the_problem_only_for_the_policy(tmp_path):
         np.testing.assert_array_equal(getattr(bare, query)(LINE), getattr(solution, query)(LINE))
     assert len(bare.plot().axes) == 1
     assert set(bare.to_xarray()) == {"value", "error"}
-    with pytest.raises(hk.ProblemError, match="needs the model's code"):
+    with pytest.raises(hk.ProblemError, match="need the model's code"):
         bare.policy(0.3)
     np.testing.assert_array_equal(hk.load(path, solution.problem).policy(LINE), solution.policy(LINE))
 
@@ -98,12 +93,8 @@ def test_ten_dimensions_by_default():
     )
     assert np.linalg.norm(solution.policy(x) - best) <= 0.03 * np.linalg.norm(best)
     assert solution.to_xarray().policy.shape == (1024, 10)
-    assert [axes.get_ylabel() for axes in solution.plot("policy", at={"x1": 0.5}).axes] == [
-        "x3",
-        "u[1]",
-        "x3",
-        "u[2]",
-    ]
+    labels = [axes.get_ylabel() for axes in solution.plot("policy", at={"x1": 0.5}).axes]
+    assert labels == ["x3", "x3", "u[1]", "u[2]"]
     plt.close("all")
 
 

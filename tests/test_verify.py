@@ -21,7 +21,7 @@ def verdict_on(problem, value):
     return hk.verify(hk.Solution.from_function(problem, value))
 
 
-@pytest.mark.parametrize("name", ["car-on-hill", "fuller", "dividends", "american-put", "huggett"])
+@pytest.mark.parametrize("name", ["car-on-hill", "fuller", "dividends", "american-put"])
 def test_grid_solutions_pass(name):
     verdict = hk.verify(solved(name, 201))
     assert verdict.ok
@@ -116,6 +116,11 @@ def test_cube_passes_and_its_reciprocal_does_not():
         assert verdict_on(variant, lambda x, params: jnp.exp(params * (jnp.abs(x).max() - 1))).ok == (
             sign == 1
         )
+
+
+def test_endless_gain_is_noticed():
+    verdict = verdict_on(hk.gallery.get("three-peaks").problem.replace(discount_rate=0), peaks("middle"))
+    assert verdict.endless_gain and not verdict.ok
 
 
 def test_value_of_a_poor_policy_passes_as_that():

@@ -85,18 +85,22 @@ class Trial:
             if model.has("final") and not spent:
                 continue
             # No path ever pays a value that outgrows the discount, or one that is left when payments have ceased.
-            is_bubble = promised > BUBBLE * (history[0].promised + spread)
-            if is_bubble or spent or (ceased and model.is_endless and elapsed > LULL):
+            halfway, is_bubble = history[call // 2], promised > BUBBLE * (history[0].promised + spread)
+            stuck = (
+                not model.random
+                and now.weight == halfway.weight
+                and promised > 0.9 * halfway.promised
+                and elapsed > 2 * self.settled
+            )
+            if is_bubble or spent or stuck or (ceased and model.is_endless and elapsed > LULL):
                 return outcome
             if promised <= REMAINDER * spread and (
                 now.weight < REMAINDER or (ceased and not model.is_endless)
             ):
                 break
-            halfway = history[call // 2]
             if (
-                rate
-                and elapsed > self._settled
-                and now.weight < halfway.weight
+                elapsed > self.settled
+                and now.weight < (1 if rate else 0.8) * halfway.weight
                 and promised <= halfway.promised
             ):
                 # The value goes on being as wrong as it has been of late, for as long as anything counts.
@@ -105,7 +109,8 @@ class Trial:
         return outcome._replace(earned=total)
 
     @functools.cached_property
-    def _settled(self) -> float:
+    def settled(self) -> float:
+        """In time scales."""
         return max(SETTLED, 4 * scales(self.model).longest_crossing / self.tempo.time_scale)
 
     def probe(self, starts: State, key: Array) -> np.ndarray:

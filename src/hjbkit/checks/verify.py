@@ -42,6 +42,8 @@ class Verdict:
     worst_gap: float
     failed_share: float
     """Of the starts, from which the policy breaks a constraint or leaves the model's domain."""
+    endless_gain: bool
+    """Whether, with no discount, the policy went on gaining for as long as it was followed."""
     explanation: str
     starts: State = field(repr=False)
     gaps: np.ndarray = field(repr=False)
@@ -108,6 +110,7 @@ def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
                 f"on {saved_share:.0%} of the window the value is infinite, though some plan is feasible"
             )
     gap += saved_share
+    lasting = (outcome.weight == 1) & (outcome.state.t > 2 * trial.settled * trial.tempo.time_scale)
     return Verdict(
         ok=gap <= tol,
         gap=gap,
@@ -118,6 +121,7 @@ def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
         worst_regime=int(starts.regime[worst]),
         worst_gap=float(gaps[worst] / spread),
         failed_share=float(failed.mean()),
+        endless_gain=bool(np.mean(lasting & (outcome.earned > value[:, None] + spread)) > 0.05),
         explanation=explanation,
         starts=starts,
         gaps=gaps,

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, total
+from hjbkit.arrays import Array, float64, total
 from hjbkit.errors import ProblemError
 from hjbkit.neural.endgame import has_endgame, with_endgame
 from hjbkit.neural.inputs import count_inputs, network_inputs
@@ -98,6 +98,7 @@ class Critic(Smooth):
         waiting = going_on(model, state.y, self.control(state), jet, self.rate(state))
         return model.payoff("stop", state.y) - jet.value >= PATIENCE * self.units.time_scale * waiting
 
+    @float64
     def signature(self) -> np.ndarray:
         """The network's outputs on fixed inputs, which tell it from another."""
         inputs = np.cos(np.arange(4.0 * count_inputs(self.space, self.timed)) ** 2).reshape(-1, 4)

@@ -11,7 +11,7 @@ import numpy as np
 
 from hjbkit.arrays import CORES, in_background
 from hjbkit.checks.verify import TOLERANCE, Verdict, rehearse
-from hjbkit.errors import AccuracyError, ProblemError
+from hjbkit.errors import AccuracyError, ConvergenceError, ProblemError
 from hjbkit.neural.checkpoint import Checkpoint
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.inputs import count_inputs
@@ -77,6 +77,10 @@ class Neural(KnownKeywords):
                 solution, verdict = shifted if shifted[1].gap < verdict.gap else (solution, verdict)
         if verdict.ok:
             return solution
+        if verdict.endless_gain:
+            raise ConvergenceError(
+                "The policy gains without end, so the value is infinite. Raise `discount_rate`, or give a `horizon`."
+            )
         if verdict.failed_share > self.tol / 2:
             cure = "Neural needs a feasible path from each state outside the obstacle, with the model defined on it"
         else:
@@ -104,4 +108,8 @@ class Neural(KnownKeywords):
 
 def _is_offset(verdict: Verdict) -> bool:
     """Whether the value misses what its policy earns mostly by a constant."""
-    return abs(verdict.excess) > 0.6 * verdict.gaps.mean() and verdict.gap > 3e-4 and not verdict.failed_share
+    return (
+        abs(verdict.excess) > 0.6 * verdict.gaps.mean()
+        and verdict.gap > 3e-4
+        and not (verdict.failed_share or verdict.endless_gain)
+    )

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from hjbkit.arrays import float64
+
 if TYPE_CHECKING:
     from hjbkit.solution.solution import Solution
 
@@ -12,6 +14,7 @@ MOST_MESHED, SCATTERED = 4, 1024
 """With more states than that, the dataset has this many scattered points in place of a mesh."""
 
 
+@float64
 def to_dataset(solution: "Solution") -> xr.Dataset:
     outline, found = solution.outline, solution.representation
     space = outline.space
