@@ -14,9 +14,8 @@ CAR = {
 PUT = {36: 4.486674, 40: 2.319574, 44: 1.112962}
 
 print("| problem | tol | points | true error | estimate | first s | warm s |\n" + "|---" * 7 + "|")
-runs = [(name, {}, None) for name in hk.gallery.names()[:17]]  # the rest are for networks and returns + [
-    (*variant, None) for variant in VARIANTS
-]
+NAMES = hk.gallery.names()[: hk.gallery.names().index("han-jentzen-e")]
+runs = [(name, {}, None) for name in NAMES] + [(*variant, None) for variant in VARIANTS]
 for name, options, tol in runs + [(name, {}, 1e-5) for name in [*SMOOTH, "american-put"]]:
     case = hk.gallery.get(name, **options)
     first, solution = (hk.solve(case.problem, hk.Grid(tol=tol)) for _ in range(2))
