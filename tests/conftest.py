@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import jax
 import matplotlib
@@ -9,6 +10,13 @@ from scipy.stats import qmc
 import hjbkit as hk
 
 matplotlib.use("agg")
+SLOW = Path(__file__).with_name("slow.txt").read_text(encoding="utf-8").splitlines()
+
+
+def pytest_itemcollected(item):
+    """The tests in slow.txt run only with `-m slow`, or `-m ""` for all."""
+    if item.nodeid.removeprefix("tests/") in SLOW:
+        item.add_marker("slow")
 
 
 def window_points(problem, count=1024):
