@@ -29,7 +29,7 @@ def oscillator_law(x, regime=0):
 
 @numba.njit(fastmath=True)
 def one_return(kind, x, v, dt):
-    """The trapezoid rule, up to where the discount leaves a tenth of the goal."""
+    """The trapezoid rule, up to where the discount leaves 0.1%. Most of that is then added as its mean."""
     rate = 1.0 if kind < 2 else 0.5
     total, weight, fade, root = 0.0, dt / 2, np.exp(-rate * dt), np.sqrt(dt)
     for step in range(int(7 / rate / dt)):
@@ -48,7 +48,8 @@ def one_return(kind, x, v, dt):
             x += v * dt / 2
             v = (v * (1 - dt / 4) - x * dt + 0.5 * kick) / (1 + dt / 4)
             x += v * dt / 2
-    return 0.0 if kind == 2 else total
+    total *= np.tanh(rate * dt / 2) / (rate * dt / 2)  # which makes it exact for a constant
+    return 0.0 if kind == 2 else total + (kind < 2) * weight / dt * x
 
 
 @numba.njit(parallel=True)
@@ -74,7 +75,7 @@ def rival_seconds(kind, x, exact):
             break
     seconds, drawn = best_time(lambda: monte_carlo(kind, x, dt, PATHS), repeats=2)
     noise = distance(np.quantile(drawn, LEVELS[:, 0], axis=1), exact(x))
-    return seconds * (noise / GOAL) ** 2
+    return seconds * (noise / GOAL) ** 2, dt
 
 
 def known_laws():
@@ -100,8 +101,8 @@ def known_laws():
         seconds, returns = best_time(lambda solution=solution: hk.return_distribution(solution))
         tail = np.abs(returns.cvar(x, 0.05) - law.ppf(0.05 * LEVELS).mean(axis=0)).mean() / law.std().mean()
         errors = f"{distance(returns.quantile(x, LEVELS), law):.1e} | {returns.report.error:.1e} | {tail:.1e}"
-        rival = rival_seconds(kind, x, exact) if kind < 4 else 0
-        race = f"{rival:.2g} | {rival / seconds:.0f}" if rival else "|"
+        rival, dt = rival_seconds(kind, x, exact) if kind < 4 else (0, 0)
+        race = f"{rival:.2g} (step {dt:.2g}) | {rival / seconds:.0f}" if rival else "|"
         print(
             f"| {name}{' with drift 0.5' * (kind == 6)} | {errors} | {first:.1f} | {seconds:.2g} | {race} |",
             flush=True,
