@@ -5,7 +5,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-TRUE, FALSE, CURED, PALE = "#1f3b57", "#c8442b", "#2e8b57", "#b8860b"
+from hjbkit.solution.figures import INKS
+
+TRUE, FALSE, CURED, PALE = INKS[:4]
 
 
 def panel_row(title: str, names: Any, **options: Any) -> tuple[Figure, Any]:

@@ -16,7 +16,7 @@ from hjbkit.problem.reading import as_numbers, read
 from hjbkit.problem.space import State
 from hjbkit.returns.cells import Cells, with_mean
 from hjbkit.returns.representations import Categorical, Quantiles
-from hjbkit.returns.statistical import broadcast
+from hjbkit.returns.statistical import broadcast, state_numbers
 from hjbkit.returns.table import Local
 from hjbkit.solution.report import Report
 from hjbkit.solution.representation import Variables
@@ -161,7 +161,7 @@ class ReturnDistribution:
         dtype, (state, batch, inside) = jnp.result_type(float), self._read(x, t, regime)
         xp, worst = namespace(*state, given), -self.solution.outline.sign * np.inf
         shape = broadcast(batch, given)
-        rows = np.broadcast_to(np.arange(len(state.t)).reshape(batch), shape).reshape(-1)
+        rows = state_numbers(batch, shape)
         given = xp.broadcast_to(given, shape).reshape(-1)
 
         def answer(states: State, row: Array, given: Array) -> Array:

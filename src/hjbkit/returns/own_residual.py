@@ -15,7 +15,7 @@ from hjbkit.problem.space import State
 from hjbkit.returns.cells import layout
 from hjbkit.returns.imputations import categorical_imputation, quantile_imputation
 from hjbkit.returns.representations import Categorical, Quantiles
-from hjbkit.returns.statistical import Jet, broadcast, motion_at, residual
+from hjbkit.returns.statistical import Jet, broadcast, motion_at, residual, state_numbers
 
 if TYPE_CHECKING:
     from hjbkit.returns.distribution import ReturnDistribution
@@ -40,9 +40,7 @@ def own_residual(returns: "ReturnDistribution", x: Any, z: Any, t: Any, regime: 
         shape, given = broadcast(batch, z := as_array("`z`", z)), True
         if not np.isfinite(z).all():
             raise ProblemError("`z` must be finite. Give the return to ask about.")
-        rows, z = (
-            np.broadcast_to(part, shape).ravel() for part in (np.arange(len(state.t)).reshape(batch), z)
-        )
+        rows, z = state_numbers(batch, shape), np.broadcast_to(z, shape).ravel()
     motion, periodic = motion_at(model, state), space.faces("periodic")[0]
 
     def statistics(y: np.ndarray, t: np.ndarray = state.t, regime: Any = state.regime) -> np.ndarray:

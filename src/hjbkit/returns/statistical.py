@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ def statistical_residual(
             return StatisticalResidual(*np.zeros((3, *shape)))
         motion = motion_at(model, state)
         local = space.to_user(state.y), state.t, state.regime, motion
-    rows = np.broadcast_to(np.arange(len(state.t)).reshape(batch), shape).reshape(-1)
+    rows = state_numbers(batch, shape)
 
     def jet(x: Array, t: Array, regime: Array, motion: Motion) -> Jet:
         def here(x: Array) -> Array:
@@ -156,6 +157,11 @@ def broadcast(batch: tuple[int, ...], given: Array) -> tuple[int, ...]:
             f"A batch of states {batch} and levels or returns {np.shape(given)} do not broadcast. For every pair, "
             "give the latter a first axis of their own, as in level[:, None]."
         ) from None
+
+
+def state_numbers(batch: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """For each element of the broadcast `shape`, flattened, the state of the batch that it belongs to."""
+    return np.broadcast_to(np.arange(math.prod(batch)).reshape(batch), shape).reshape(-1)
 
 
 def _example(statistics_at: Callable[..., Array], imputation: Imputation, x: np.ndarray) -> Array:
