@@ -46,6 +46,24 @@ def hot_loop(function: Callable[..., T], **settings: Any) -> Callable[..., T]:
     return jax.jit(function, compiler_options=options, **settings)
 
 
+def quick_call(function: Callable[[Any, Array], Array], constants: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """`function(constants, vector)` in float64, for calls so small that passing the arguments is most of the work."""
+    with jax.enable_x64(True):
+        leaves, tree = jax.tree.flatten(jax.device_put(constants))
+    compiled = _flat(function, tree)
+
+    def call(vector: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(True):
+            return np.asarray(compiled(vector, *leaves))
+
+    return call
+
+
+@functools.lru_cache(maxsize=64)
+def _flat(function: Callable[[Any, Array], Array], tree: Any) -> Callable[..., Array]:
+    return hot_loop(lambda vector, *leaves: function(tree.unflatten(leaves), vector))
+
+
 def is_traced(*arrays: Array) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
 

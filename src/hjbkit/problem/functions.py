@@ -130,14 +130,8 @@ class Binder:
 
 def _really_used(frozen: Frozen, named: list[str], extra: str) -> list[str]:
     """The names that the result depends on: `lambda x, u, t: u` does not make a problem depend on time."""
-    jaxpr = frozen.program.jaxpr
-    read = {id(atom) for atom in (*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars))}
-    u, t, _ = jaxpr.invars[-3:]
-    return [
-        name
-        for name in named
-        if not (name == "t" and id(t) not in read) and not (name == extra and not u.aval.size)
-    ]
+    unused = {"t": not frozen.program.reads(-2), extra: not frozen.program.jaxpr.invars[-3].aval.size}
+    return [name for name in named if not unused.get(name)]
 
 
 def _constant(x: Array, params: Array) -> Array:

@@ -54,6 +54,12 @@ def tabulate(model: Model, names: list[str], state: State) -> dict[str, np.ndarr
     return dict(zip(present, rows, strict=True))
 
 
+def in_region(model: Model, state: State, *regions: str) -> np.ndarray:
+    """Whether each state is in any of these: "target", "obstacle"."""
+    levels = tabulate(model, list(regions), state).values()
+    return np.any([np.zeros(len(state.t), bool), *(level <= 0 for level in levels)], axis=0)
+
+
 def _faults(model: Model, y: np.ndarray, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Where each function gives a result that is needed and unusable, (controls, lanes)."""
     nowhere = np.zeros(outputs["running"].shape[1:], dtype=bool)

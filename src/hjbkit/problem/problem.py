@@ -47,7 +47,12 @@ class Problem(KnownKeywords):
 
     @float64
     def __post_init__(self) -> None:
-        self._check_kinds()
+        require_states(self.states)
+        require_controls(self.controls)
+        if not isinstance(self.objective, Objective):
+            raise ProblemError(
+                f"`objective` must be hk.Maximize(...) or hk.Minimize(...), not {self.objective!r:.80}."
+            )
         object.__setattr__(self, "states", tuple(self.states))
         object.__setattr__(self, "params", jax.tree.map_with_path(_parameter, self.params))
         model, binder = normal_form(self)
@@ -95,21 +100,20 @@ class Problem(KnownKeywords):
     def _arguments(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
 
-    def _check_kinds(self) -> None:
-        states = self.states
-        if not (isinstance(states, Sequence) and states and all(isinstance(a, Axis) for a in states)):
-            raise ProblemError(f"`states` must be a list of hk.Axis, not {states!r:.80}.")
-        names = [axis.name for axis in states]
-        if len(set(names)) < len(names):
-            raise ProblemError(f"Each axis needs a name of its own, but the names are {names}.")
-        if not isinstance(self.objective, Objective):
-            raise ProblemError(
-                f"`objective` must be hk.Maximize(...) or hk.Minimize(...), not {self.objective!r:.80}."
-            )
-        if not isinstance(self.controls, Choices | Box | Ball | None):
-            raise ProblemError(
-                f"`controls` must be hk.Choices([...]), hk.Box(...) or hk.Ball(...), not {self.controls!r:.80}."
-            )
+
+def require_states(states: Any) -> None:
+    if not (isinstance(states, Sequence) and states and all(isinstance(a, Axis) for a in states)):
+        raise ProblemError(f"`states` must be a list of hk.Axis, not {states!r:.80}.")
+    names = [axis.name for axis in states]
+    if len(set(names)) < len(names):
+        raise ProblemError(f"Each axis needs a name of its own, but the names are {names}.")
+
+
+def require_controls(controls: Any) -> None:
+    if not isinstance(controls, Choices | Box | Ball | None):
+        raise ProblemError(
+            f"`controls` must be hk.Choices([...]), hk.Box(...) or hk.Ball(...), not {controls!r:.80}."
+        )
 
 
 def require_problem(problem: Any) -> Problem:

@@ -22,6 +22,10 @@ class Program:
         self._key = _structure(jaxpr)
         self._hash = hash(self._key)
 
+    def reads(self, argument: int) -> bool:
+        wanted, jaxpr = self.jaxpr.invars[argument], self.jaxpr
+        return any(atom is wanted for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for atom in atoms)
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -44,7 +48,9 @@ def freeze(function: Callable[..., list[Array]], numbers: Any, *examples: Array)
     """Trace `function(numbers, *examples)`; `numbers` is a pytree that may change without recompiling."""
     traced = jax.make_jaxpr(function)(numbers, *examples)
     closed_over = [jax.device_put(np.array(constant)) for constant in traced.consts]
-    return Frozen(closed_over, jax.device_put(jax.tree.leaves(numbers)), Program(traced.jaxpr))
+    program = Program(traced.jaxpr)
+    read = [leaf if program.reads(k) else None for k, leaf in enumerate(jax.tree.leaves(numbers))]
+    return Frozen(closed_over, jax.device_put(read), program)
 
 
 def _structure(jaxpr: Any) -> Hashable:

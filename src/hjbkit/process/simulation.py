@@ -163,18 +163,21 @@ def _is_over(model: Model, walk: Walk, clock: Clock) -> bool:
     event, t = np.asarray(walk.event), np.asarray(walk.state.t)
     for lane in np.flatnonzero(event == Event.UNDEFINED)[:1]:
         state, u = jax.tree.map(operator.itemgetter((..., [lane])), jax.device_get((walk.state, walk.u)))
-        now = model.at(state)
-        reach = np.nan_to_num(now.drift(state.y, u)) * clock.dt * np.linspace(0, 2, 33)
-        shake = np.nan_to_num(np.sqrt(now.variance(state.y, u))) * np.sqrt(clock.dt) * 6
-        ahead = model.space.confine(np.hstack([state.y + reach + side * shake for side in (0, -1, 1)]))
-        fault = (
-            first_fault(model, State.of(ahead, state.t, state.regime)) or "the state or the return overflows"
-        )
-        raise ProblemError(
-            f"At time {t[lane]:.6g} a path reached {describe(model, state, 0)}, and then {fault}. "
-            "Define the model there, bound the state with `ends`, or shorten `dt`."
-        )
+        raise undefined_step(model, state, u, clock.dt)
     return bool(np.all((event != 0) | ((t >= clock.end) & (clock.end < model.horizon))))
+
+
+def undefined_step(model: Model, state: State, u: np.ndarray, dt: float) -> ProblemError:
+    """Says what went wrong in the step from one state."""
+    now = model.at(state)
+    reach = np.nan_to_num(now.drift(state.y, u)) * dt * np.linspace(0, 2, 33)
+    shake = np.nan_to_num(np.sqrt(now.variance(state.y, u))) * np.sqrt(dt) * 6
+    ahead = model.space.confine(np.hstack([state.y + reach + side * shake for side in (0, -1, 1)]))
+    fault = first_fault(model, State.of(ahead, state.t, state.regime)) or "the state or the return overflows"
+    return ProblemError(
+        f"At time {state.t[0]:.6g} a path reached {describe(model, state, 0)}, and then {fault}. "
+        "Define the model there, bound the state with `ends`, or shorten `dt`."
+    )
 
 
 def _has_faded(model: Model, walk: Walk, total_before: Array, clock: Clock) -> bool:

@@ -35,32 +35,26 @@ def advance(model: Model, walk: Walk, clock: Clock, first: Array, key: Array) ->
     """`BLOCK` steps, and for each the rows y, u and regime as they were at its start."""
 
     def one_step(walk: Walk, k: Array) -> tuple[Walk, Array]:
-        # A path that was halted at a constraint makes up the time in its next steps.
-        until = jnp.minimum(clock.start + (k + 1) * clock.dt, clock.end)
-        moved = _step(
-            model.at(walk.state),
-            walk,
-            clock,
-            jnp.clip(until - walk.state.t, 0, 2 * clock.dt),
-            jax.random.fold_in(key, k),
-        )
+        now, y, going = model.at(walk.state), walk.state.y, walk.event == 0
+        # Finished lanes ask with NaN, on which a solution's policy spends no time.
+        u = jnp.where(going, now.feedback(jnp.where(going, y, jnp.nan)), walk.u)
+        stops = now.has("stop rule") and now.call("stop rule", y).reshape(-1) > 0
+        free = replace(now, functions={name: f for name, f in now.functions.items() if name != "policy"})
+        moved = held_step(free, walk, u, stops, clock, k, jax.random.fold_in(key, k))
         return moved, jnp.vstack([walk.state.y, moved.u, walk.state.regime])
 
     return jax.lax.scan(one_step, walk, first + jnp.arange(BLOCK))
 
 
-def _step(closed: Model, walk: Walk, clock: Clock, dt: Array, key: Array) -> Walk:
+def held_step(model: Model, walk: Walk, u: Array, stops: Array, clock: Clock, k: Array, key: Array) -> Walk:
+    """The clock's step number `k`."""
     y, going = walk.state.y, walk.event == 0
-    # Finished lanes ask with NaN, on which a solution's policy spends no time.
-    u = jnp.where(going, closed.feedback(jnp.where(going, y, jnp.nan)), walk.u)
-    model = replace(closed, functions={name: f for name, f in closed.functions.items() if name != "policy"})
+    # A path that was halted at a constraint makes up the time in its next steps.
+    dt = jnp.clip(jnp.minimum(clock.start + (k + 1) * clock.dt, clock.end) - walk.state.t, 0, 2 * clock.dt)
     push_key, bridge_key, regime_key = jax.random.split(key, 3)
 
     event = step.event_at(model, y)
-    if model.has("stop rule"):
-        event = jnp.where(
-            (event == 0) & (model.call("stop rule", y).reshape(-1) > 0), Event.STOP.value, event
-        )
+    event = jnp.where((event == 0) & stops, Event.STOP.value, event)
     if model.has("final"):
         event = jnp.where((event == 0) & (model.t >= model.horizon), Event.HORIZON.value, event)
     dt = jnp.where(going & (event == 0), dt, 0)

@@ -1,0 +1,1 @@
+"""Transitions in, `Problem` out, and the bridge to Gymnasium."""

@@ -1,0 +1,171 @@
+"""`learn`: explore an environment, identify it, and solve what was identified."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hjbkit.arrays import float64, is_traced
+from hjbkit.errors import AccuracyError, Error, ProblemError
+from hjbkit.grid.solver import MOST_STATES, Grid
+from hjbkit.grid.tables import Tables
+from hjbkit.learning.bridge import Bridge
+from hjbkit.learning.estimate import Estimate
+from hjbkit.learning.exploration import LEVELS, POINTS, Explorer
+from hjbkit.learning.fit_report import FitReport
+from hjbkit.learning.identification import MOST_CHOICES, identified
+from hjbkit.learning.logs import Log, read_log
+from hjbkit.problem.arguments import as_count, as_positive
+from hjbkit.problem.axis import Axis
+from hjbkit.problem.controls import Box
+from hjbkit.problem.objective import Maximize
+from hjbkit.problem.problem import Problem, require_states
+from hjbkit.progress import log, showing_progress
+from hjbkit.solution.queries import Policy
+from hjbkit.solution.solution import Solution
+from hjbkit.solving.verbs import solve
+
+LEAST_STEPS, MOST_STEPS = 100, 10**8
+BOLD, MILD = 1.0, 0.01
+ROUNDS = {0.03: BOLD, 0.06: BOLD, 0.1: MILD, 0.14: BOLD, 0.22: BOLD, 0.32: MILD, 0.42: BOLD, 0.56: MILD, 0.75: MILD}
+"""The share of the steps at which each plan is made, and how much it values the unknown."""
+FINAL_POINTS = (513, 161, 41, 17)
+FOLDS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class ActionPolicy(Policy):
+    """Gives controls in the type of the environment's actions."""
+
+    bridge: Bridge
+
+    def __call__(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
+        u = super().__call__(x, t, regime)
+        return u if is_traced(u) else self.bridge.action(u)
+
+
+class LearnedSolution(Solution):
+    def __init__(self, solution: Solution, bridge: Bridge, fit: FitReport, transitions: Any) -> None:
+        super().__init__(solution.problem, solution.representation, solution.report, solution.outline)
+        self.policy = ActionPolicy(self.outline, self.representation, bridge)
+        self.fit = fit
+        """The report of `identify` on the experience."""
+        self.transitions = transitions
+        """The experience, as `identify` takes it."""
+        space, self._bridge = self.outline.space, bridge
+        self._walls = [space.to_user(side)[:, 0].clip(np.where(space.logs, 1e-300, -np.inf)) for side in space.walls]
+
+    def act(self, observation: Any) -> Any:
+        """The action for one observation."""
+        return self.policy(self._bridge.state(observation).clip(*self._walls))
+
+
+def learn(
+    env: Any,
+    *,
+    states: Sequence[Axis],
+    dt: float,
+    discount_rate: float,
+    steps: int,
+    observe: Callable[[Any], Any] | None = None,
+    seed: int = 0,
+) -> LearnedSolution:
+    """Learn a Gymnasium environment's value function and policy from `steps` steps, each of the time `dt`.
+
+    `observe` maps an observation to a state. The result's `act(observation)` gives an action.
+    """
+    began, rate = time.perf_counter(), Maximize(discount_rate=discount_rate).rate
+    dt, steps, seed = as_positive("`dt`", dt), as_count("`steps`", steps, LEAST_STEPS), as_count("`seed`", seed, 0)
+    require_states(states)
+    bridge = Bridge(env, states, observe)
+    _require_small(states, bridge.controls, steps)
+    explorer = Explorer(env, bridge, dt, steps, seed)
+    with showing_progress("Learning"):
+        try:
+            like = _explore(explorer, states, rate, steps)
+            log.info("solving the learned model")
+            return _solved(explorer, states, rate, like, began)
+        except Error as error:
+            error.transitions = explorer.transitions  # type: ignore[attr-defined]
+            error.add_note("This error's `.transitions` hold the experience so far.")
+            raise
+
+
+def _require_small(states: Sequence[Axis], controls: Any, steps: int) -> None:
+    kind, size, most = "discrete actions", len(getattr(controls, "values", ())), MOST_CHOICES
+    if isinstance(controls, Box):
+        kind, size, most = "continuous actions", controls.low.size, len(LEVELS)
+    for what, count, limit in (("states", len(states), MOST_STATES), (kind, size, most), ("steps", steps, MOST_STEPS)):
+        if count > limit:
+            raise ProblemError(f"`learn` takes up to {limit:,} {what}, not {count:,}.")
+
+
+def _explore(explorer: Explorer, states: Sequence[Axis], rate: float, steps: int) -> Estimate | None:
+    """Takes all steps, and gives the last estimate. The environment runs under the user's own JAX settings."""
+    estimate, plan, bridge = None, None, explorer.bridge
+    for share, daring in [*ROUNDS.items(), (1, None)]:
+        until = max(round(share * steps), LEAST_STEPS // 2)
+        if plan is None:
+            explorer.wander(until, 1 / max(rate, 100 / (steps * explorer.dt)))
+        else:
+            explorer.follow(plan, until)
+        log.info("step %s of %s", f"{until:,}", f"{steps:,}")
+        if daring is not None and (len(np.unique(explorer.u[:until], axis=0)) > 1 or estimate):
+            seen = read_log(explorer.transitions, bridge.space, bridge.controls)
+            with contextlib.suppress(Error):  # early data may give no model, or none that can be solved
+                estimate = Estimate.of(bridge.space, bridge.controls, seen, estimate)
+                plan = explorer.plan(states, estimate, rate, daring)
+                if daring == MILD:
+                    explorer.widen_for(plan)
+    return estimate
+
+
+@float64
+def _solved(
+    explorer: Explorer, states: Sequence[Axis], rate: float, like: Estimate | None, began: float
+) -> LearnedSolution:
+    bridge = explorer.bridge
+    seen = read_log(explorer.transitions, bridge.space, bridge.controls)
+    found, estimate = identified(states, bridge.controls, rate, seen, like)
+    solution = _best_effort(found.problem, FINAL_POINTS)
+    tables, space = solution.representation, found.problem.space
+    assert isinstance(tables, Tables)
+    doubt = _doubt(found.problem, estimate, seen, tables)
+    sample = space.in_all_regimes(space.sample(1024))
+    values, doubts = tables.value(sample), tables.lattice.interpolate(doubt, sample.y)
+    finite = np.isfinite(values)
+    scale = np.ptp(values[finite]) or np.abs(values[finite]).max() or 1
+    solution.representation = dataclasses.replace(tables, errors=tables.errors + doubt)
+    solution.report = dataclasses.replace(
+        solution.report,
+        method=f"learned from {len(seen.dt):,} steps; {solution.report.method}",
+        seconds=time.perf_counter() - began,
+        error=solution.report.error + float(doubts[finite].mean() / scale),
+    )
+    return LearnedSolution(solution, bridge, found.report, explorer.transitions)
+
+
+def _doubt(problem: Problem, estimate: Estimate, seen: Log, tables: Tables) -> np.ndarray:
+    """At each node: the value's standard error by the jackknife, or all that caution takes off where data are thin."""
+    nodes, folds, values = tables.lattice.states(), seen.folds(FOLDS), []
+    for k in range(FOLDS if estimate.motion.variance or estimate.payoffs.luck is not None else 0):
+        other = estimate.refitted(problem.space, seen.take(folds != k))
+        variant = other.problem(problem.states, problem.controls, problem.objective.rate)
+        values.append(_best_effort(variant, POINTS).representation.value(nodes))
+    doubt = np.sqrt(FOLDS - 1) * np.std(np.nan_to_num(values, neginf=0), axis=0) if values else 0.0
+    assert estimate.attitude is not None
+    trusting = estimate.attitude._replace(hazard=0.0)
+    pair = [problem, problem.replace(params=dataclasses.replace(estimate, attitude=trusting))]
+    wary, bold = (np.nan_to_num(_best_effort(p, POINTS).representation.value(nodes), neginf=0) for p in pair)
+    return doubt + np.abs(bold - wary)
+
+
+def _best_effort(problem: Problem, points: tuple[int, ...]) -> Solution:
+    try:
+        return solve(problem, Grid(points=points[len(problem.states) - 1]))
+    except AccuracyError as error:  # its report says how far it can be trusted
+        return error.solution
