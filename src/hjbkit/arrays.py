@@ -24,6 +24,11 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 FEW_LANES, MANY_LANES = 4, 2048
 FEW_ROWS = 8
 """XLA fuses arithmetic on this many rows best when it is written out; on more, it compiles too slowly."""
+# Without its barriers, XLA computes a whole Runge-Kutta step again for each of its results.
+_FAST_TO_RUN = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
+_QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ < (0, 11):  # later versions have the new, slower emitters alone
+    _QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
 def float64(function: Callable[P, T]) -> Callable[P, T]:
@@ -38,30 +43,31 @@ def float64(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def hot_loop(function: Callable[..., T], **settings: Any) -> Callable[..., T]:
-    """`jax.jit` for outermost calls, with the widest vectors and with optimisation barriers kept.
+    """`jax.jit` for outermost calls that run for longer than they take to compile."""
+    return jax.jit(function, compiler_options=_FAST_TO_RUN, **settings)
 
-    Without barriers, XLA computes a whole Runge-Kutta step again for each of its results.
-    """
-    options = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
-    return jax.jit(function, compiler_options=options, **settings)
+
+def compiled(function: Callable[..., T], **settings: Any) -> Callable[..., T]:
+    """`jax.jit` for other outermost calls. It compiles in about half the time, and runs up to a third slower."""
+    return jax.jit(function, compiler_options=_FAST_TO_RUN | _QUICK_TO_COMPILE, **settings)
 
 
 def quick_call(function: Callable[[Any, Array], Array], constants: Any) -> Callable[[np.ndarray], np.ndarray]:
     """`function(constants, vector)` in float64, for calls so small that passing the arguments is most of the work."""
     with jax.enable_x64(True):
         leaves, tree = jax.tree.flatten(jax.device_put(constants))
-    compiled = _flat(function, tree)
+    flat = _flat(function, tree)
 
     def call(vector: np.ndarray) -> np.ndarray:
         with jax.enable_x64(True):
-            return np.asarray(compiled(vector, *leaves))
+            return np.asarray(flat(vector, *leaves))
 
     return call
 
 
 @functools.lru_cache(maxsize=64)
 def _flat(function: Callable[[Any, Array], Array], tree: Any) -> Callable[..., Array]:
-    return hot_loop(lambda vector, *leaves: function(tree.unflatten(leaves), vector))
+    return compiled(lambda vector, *leaves: function(tree.unflatten(leaves), vector))
 
 
 def is_traced(*arrays: Array) -> bool:

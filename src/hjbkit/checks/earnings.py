@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, hot_loop, select
+from hjbkit.arrays import Array, compiled, hot_loop, select
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import scattered
 from hjbkit.problem.space import State
@@ -176,6 +176,6 @@ def time_scale_of(model: Model, found: Any) -> float:
     return typical_time(np.asarray(_pace(model, starts, found.control(starts))), 1.0)
 
 
-@jax.jit
+@compiled
 def _pace(model: Model, state: State, u: Array) -> Array:
     return pace(model.at(state), state.y, u)

@@ -7,7 +7,7 @@ import numpy as np
 from hjbkit.checks.earnings import GROUP, Outcome, Trial
 from hjbkit.errors import ProblemError
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import describe, tabulate
+from hjbkit.problem.probing import describe, in_region, tabulate
 from hjbkit.problem.space import State
 from hjbkit.process.scales import scales
 
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
         regimes = np.random.default_rng(0).permutation(STATES) % model.space.regimes
         state = State.of(model.space.sample(STATES), 0.0, regimes)
         value, count = found.value(state), GROUP if model.random else 4 * GROUP
-        free = ~(tabulate(model, ["obstacle"], state).get("obstacle", np.ones(STATES)) <= 0)
+        free = ~in_region(model, state, "obstacle")
         for lane in np.flatnonzero(~(value < np.inf) & free)[:1]:
             raise ProblemError(
                 f"The value is {float(model.sign) * value[lane]} at {describe(model, state, lane)}."

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, hot_loop, map_lanes
+from hjbkit.arrays import Array, compiled, map_lanes
 from hjbkit.grid.generator import Coefficients
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
@@ -49,7 +49,7 @@ def choose(
     return jax.tree.map(lambda field: field.take(back, -1), answer)
 
 
-@functools.partial(hot_loop, static_argnums=2)
+@functools.partial(compiled, static_argnums=2)
 def _choose(
     model: Model, crossing_time: Array, fenced: bool, question: Question
 ) -> tuple[Coefficients, Array]:

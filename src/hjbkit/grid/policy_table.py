@@ -15,6 +15,8 @@ from hjbkit.grid.level import window_spread
 from hjbkit.grid.semi_lagrangian import HeldChain
 
 TIE = 1e-6
+FINE_ENOUGH = 32
+"""On fewer cells, looking ahead would chase the ripples of interpolation."""
 
 
 def commitment(cells: int) -> float:
@@ -53,6 +55,7 @@ def tabulate_choices(
     delicate = lattice.largest_near(worst[best, nodes] > min(4 * usual, 5), radius)
     sharp = np.abs(lattice.bends(plan.values)).sum(axis=0) > 4 * usual * scale
     delicate |= lattice.largest_near(sharp) & lattice.largest_near(delicate, radius)
+    delicate &= cells >= FINE_ENOUGH
     delicate |= lattice.largest_near(plan.values == -np.inf, radius)
     worst[best, nodes] = np.inf
     rival = np.where(delicate, (worst + 1e-3 * regret).argmin(axis=0), best)

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-import jax
 import numpy as np
 
-from hjbkit.arrays import map_lanes
+from hjbkit.arrays import compiled, map_lanes
 from hjbkit.grid.chain import Chain
 from hjbkit.grid.fixed_point import survivors
 from hjbkit.grid.generator import Coefficients
@@ -16,8 +15,8 @@ from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process.rest import rates, rates_by_choice, seek_rest
 
-_by_choice = jax.jit(rates_by_choice)
-_under = jax.jit(lambda model, state, u: rates(model.at(state), state.y, u)[:, None])
+_by_choice = compiled(rates_by_choice)
+_under = compiled(lambda model, state, u: rates(model.at(state), state.y, u)[:, None])
 
 
 def allow_resting(model: Model, chain: Chain, free: np.ndarray, crossing_time: float) -> None:

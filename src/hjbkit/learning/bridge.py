@@ -15,12 +15,16 @@ from hjbkit.problem.space import Space
 
 class Bridge:
     def __init__(self, env: Any, states: Sequence[Axis], observe: Callable[[Any], Any] | None) -> None:
-        if not all(hasattr(env, name) for name in ("reset", "step", "action_space")) or hasattr(env, "num_envs"):
+        if not all(hasattr(env, name) for name in ("reset", "step", "action_space")) or hasattr(
+            env, "num_envs"
+        ):
             raise ProblemError(
                 f"`env` must be one Gymnasium environment, from gymnasium.make or hk.make_env, not {env!r:.80}."
             )
         if not (observe is None or callable(observe)):
-            raise ProblemError(f"`observe` must be a function from an observation to a state, not {observe!r:.80}.")
+            raise ProblemError(
+                f"`observe` must be a function from an observation to a state, not {observe!r:.80}."
+            )
         self.space, self.observe, self.actions = Space.of(states), observe, env.action_space
         self.controls: Choices | Box
         if isinstance(self.actions, spaces.Discrete):

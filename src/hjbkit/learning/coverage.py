@@ -1,5 +1,6 @@
 """How far a state and a control are from anything that the log shows."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -61,11 +62,14 @@ class Coverage:
         below = xp.clip(xp.floor(position + 0.5 * is_label), 0, shapes - 2 + is_label)
         strides, sizes = np.cumprod(shapes[:, ::-1], axis=1)[:, ::-1] // shapes, shapes.prod(axis=1)
         sides = np.array([*itertools.product(*(range(1 if label else 2) for label in is_label.all(axis=0)))])
-        first = (below * strides).sum(axis=-1).astype(np.int32) + (sizes.cumsum() - sizes).astype(np.int32)
-        corners = self.tables.take(first[..., None] + (strides @ sides.T).astype(np.int32), mode="clip")
-        weights = (1 - sides + (2 * sides - 1) * (position - below)[..., None, :]).prod(axis=-1)
-        distance = (weights * corners).sum(axis=-1).max(axis=-1)
-        distance += xp.abs(frame.overshoot(y.T)).max(axis=-1) / self.reach
+        first = sum(below[..., k] * strides[:, k] for k in range(inputs.shape[1])) + sizes.cumsum() - sizes
+        index = first.astype(np.int32)[..., None] + (strides @ sides.T).astype(np.int32)
+        corners, share = self.tables.take(index, mode="clip"), position - below
+        for k in np.flatnonzero(sides.any(axis=0)):
+            near, far = xp.split(corners, 2, axis=-1)
+            corners = near + share[..., k, None] * (far - near)
+        past = functools.reduce(xp.maximum, xp.abs(frame.overshoot(y.T)).T)
+        distance = corners[..., 0].max(axis=-1) + past / self.reach
         return xp.clip(distance - 1, 0, 1) + xp.clip((distance - 2) * self.reach, 0, 1)
 
 

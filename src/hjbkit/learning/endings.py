@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from scipy.spatial import KDTree
 
-from hjbkit.arrays import Array, namespace
+from hjbkit.arrays import Array, namespace, total
 from hjbkit.learning.logs import Log
 from hjbkit.problem.space import Space, static
 
@@ -109,7 +109,7 @@ def _distance(one: Array, other: Array, axes: Array, wraps: np.ndarray) -> Array
     xp, offset = namespace(one, other), one - other
     if wraps.any():
         offset = offset - wraps * xp.round(offset)
-    return xp.sqrt(xp.sum(axes * offset**2, axis=-1) + 1e-30)
+    return xp.sqrt(total(xp.moveaxis(axes * offset**2, -1, 0)) + 1e-30)
 
 
 class _BallSearch:

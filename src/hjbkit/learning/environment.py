@@ -85,7 +85,9 @@ class Environment(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._row is None:
-            raise gymnasium.error.ResetNeeded("Call `reset` before the first step and after an episode has ended.")
+            raise gymnasium.error.ResetNeeded(
+                "Call `reset` before the first step and after an episode has ended."
+            )
         held = self._read(action)
         if held != self._held or not self._ahead:
             # Chance depends on the step's number alone, so a repeated action's steps can be computed ahead.
@@ -109,7 +111,9 @@ class Environment(gymnasium.Env):
             numbers = as_array("An action", action).ravel().tolist()
             if len(numbers) == 1 and numbers[0] in range(space.n):
                 return tuple(numbers)
-            raise ProblemError(f"An action is the number of a choice, from 0 to {space.n - 1}, not {action!r:.80}.")
+            raise ProblemError(
+                f"An action is the number of a choice, from 0 to {space.n - 1}, not {action!r:.80}."
+            )
         numbers = as_array("An action", action).ravel().tolist()
         if (len(numbers),) != space.shape or not all(map(math.isfinite, numbers)):
             raise ProblemError(f"An action is a finite array of shape {space.shape}, not {action!r:.80}.")
@@ -141,5 +145,7 @@ def _actions(problem: Problem) -> spaces.Discrete | spaces.Box:
     else:
         bounds = probe(model, landmarks(model))
         low, high = bounds["controls.low"].min(axis=(1, 2)), bounds["controls.high"].max(axis=(1, 2))
-    low, high = (np.append(side + np.zeros(size), [end] * model.has("stop")) for side, end in ((low, -1), (high, 1)))
+    low, high = (
+        np.append(side + np.zeros(size), [end] * model.has("stop")) for side, end in ((low, -1), (high, 1))
+    )
     return spaces.Box(low, high, dtype=np.float64)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, first_largest
+from hjbkit.arrays import Array, first_largest, least
 from hjbkit.errors import ProblemError
 from hjbkit.learning.coverage import Coverage
 from hjbkit.learning.endings import Endings, find_endings
@@ -54,16 +54,14 @@ class Estimate:
     @classmethod
     def of(cls, space: Space, controls: Any, log: Log, like: "Estimate | None" = None) -> "Estimate":
         """An earlier estimate that it is to be `like` lends it the sizes of its arrays."""
-        log = log.take(within_reach(space, log.y))
-        _require_rows(log)
         frame = Frame.of(space, controls, log)
         endings = find_endings(space, log, len(like.endings.radii) if like else 0)
         motion, payoffs = _coefficients(frame, endings, log, like)
         return cls(frame, motion, endings, payoffs, Coverage.of(frame, log), None, space.logs)
 
-    def refitted(self, space: Space, log: Log) -> "Estimate":
+    def refitted(self, log: Log) -> "Estimate":
         """With the coefficients of another log, but the same ends and coverage."""
-        motion, payoffs = _coefficients(self.frame, self.endings, log.take(within_reach(space, log.y)), self)
+        motion, payoffs = _coefficients(self.frame, self.endings, log, self)
         return dataclasses.replace(self, motion=motion, payoffs=payoffs)
 
     def cautious(self, discount_rate: float) -> "Estimate":
@@ -79,7 +77,9 @@ class Estimate:
         doubt = 2 * self.payoffs.spreads / np.sqrt(counts.clip(1)) + 3 * spread / (1 + counts) ** 2
         fate = discount_rate * np.array([best + spread, worst])
         attitude = Attitude(daring * hazard, fate, np.where(counts > 0, doubt, best + spread))
-        return dataclasses.replace(self, attitude=attitude, payoffs=dataclasses.replace(self.payoffs, luck=None))
+        return dataclasses.replace(
+            self, attitude=attitude, payoffs=dataclasses.replace(self.payoffs, luck=None)
+        )
 
     def _stakes(self, discount_rate: float) -> tuple[float, float, float, float]:
         """Bounds on the value, a size for it, and a hazard that strikes within part of a window crossing."""
@@ -113,13 +113,14 @@ class Estimate:
         return jnp.where(np.array(self.logs), jnp.log(stretch), x), stretch
 
 
+def usable(space: Space, log: Log) -> Log:
+    near = log.take(within_reach(space, log.y))
+    _require_rows(near)
+    return near.joined(space)
+
+
 def _coefficients(frame: Frame, endings: Endings, log: Log, like: Estimate | None) -> tuple[Motion, Payoffs]:
-    # A step that ends at the furthest point of an axis may have been stopped by a wall.
-    stop = log.next_y
-    ends = np.array([stop.min(axis=1, keepdims=True), stop.max(axis=1, keepdims=True)])
-    stopped = (np.abs(stop - ends) < 1e-7 * frame.span[:, None]) & (ends[1] > ends[0])
-    walled = stopped.any(axis=(0, 1))
-    free = log.take(~log.ended & ~(walled & (walled.mean() < 0.7)))
+    free = log.take(~log.ended & ~log.walled(frame.span))
     _require_rows(free)
     motion = fit_motion(frame, free, endings.clearance, like and like.motion)
     return motion, fit_payoffs(frame, endings, motion, log.take(log.ended), like and like.payoffs)
@@ -161,12 +162,12 @@ def diffusion(x: Array, u: Array, params: Estimate) -> Array:
 def running(x: Array, u: Array, params: Estimate) -> Array:
     (y, _, shares, pace), frame = _at(x, u, params), params.frame
     assert params.attitude is not None
-    inside = jnp.all(jnp.abs(y - frame.window.mean(axis=0)) <= 0.55 * frame.span)
+    inside = least(0.55 * frame.span - jnp.abs(y - frame.window[0] - frame.span / 2)) >= 0
     return pace * params.motion.running(shares)[0] + (1 - pace) * jnp.where(inside, *params.attitude.fate)
 
 
 def target(x: Array, params: Estimate) -> Array:
-    return params.endings.levels(params.coordinates(x)[0]).min()
+    return least(params.endings.levels(params.coordinates(x)[0]))
 
 
 def exit_payoff(x: Array, params: Estimate) -> Array:

@@ -16,7 +16,7 @@ from hjbkit.problem.axis import Axis
 from hjbkit.problem.controls import Box, Choices
 from hjbkit.solving.verbs import solve
 
-POINTS = (129, 49, 21, 11)
+POINTS = (129, 41, 17, 9)
 """Of a plan's grid, by dimension."""
 LEVELS = (9, 5, 3, 3)
 """For each continuous control that a plan tries, by their number."""
@@ -44,8 +44,13 @@ class Explorer:
         """The continuous controls that are tried, (2, m). An infinite bound moves out as plans press on it."""
         if isinstance(controls, Box):
             low = np.where(np.isfinite(controls.low), controls.low, np.minimum(controls.high - 1, -1))
-            self.range = np.array([low, np.where(np.isfinite(controls.high), controls.high, np.maximum(low + 1, 1))])
-        reach = space.window + np.where(space.faces("periodic"), np.inf, FURTHEST * space.width) * [[[-1]], [[1]]]
+            self.range = np.array(
+                [low, np.where(np.isfinite(controls.high), controls.high, np.maximum(low + 1, 1))]
+            )
+        reach = space.window + np.where(space.faces("periodic"), np.inf, FURTHEST * space.width) * [
+            [[-1]],
+            [[1]],
+        ]
         self._reach = [space.to_user(side)[:, 0].tolist() for side in reach]
         self.x, self.next_x = np.empty((2, steps, space.dim))
         self.u = np.empty((steps, 1 if self.range is None else self.range.shape[1]))
@@ -54,13 +59,17 @@ class Explorer:
 
     @property
     def transitions(self) -> dict[str, np.ndarray]:
-        fields = {name: getattr(self, name)[: self.count] for name in ("x", "u", "reward", "next_x", "terminated")}
+        fields = {
+            name: getattr(self, name)[: self.count] for name in ("x", "u", "reward", "next_x", "terminated")
+        }
         return fields | {"dt": np.full(self.count, self.dt)}
 
     def wander(self, until: int, time_scale: float) -> None:
         """Without a model: random controls, held for 1% to 30% of `time_scale`."""
         while self.count < until:
-            self._hold(self._random_control(), self._steps(0.01 * 30 ** self.random.random() * time_scale), until)
+            self._hold(
+                self._random_control(), self._steps(0.01 * 30 ** self.random.random() * time_scale), until
+            )
 
     def follow(self, plan: Plan, until: int) -> None:
         glance = self._steps(GLANCE * plan.crossing_time)
@@ -83,7 +92,9 @@ class Explorer:
         bounds = np.array([space.to_user(side)[:, 0] for side in box]).T
         axes = [
             dataclasses.replace(axis, low=low, high=high, ends=tuple(pair))
-            for axis, (low, high), pair in zip(states, bounds, np.where(ends == "open", "reflect", ends), strict=True)
+            for axis, (low, high), pair in zip(
+                states, bounds, np.where(ends == "open", "reflect", ends), strict=True
+            )
         ]
         controls = self.bridge.controls
         if self.range is not None:

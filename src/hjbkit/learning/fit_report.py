@@ -30,7 +30,7 @@ class FitReport:
     reward_error: float
     """The root mean square error of the reward rate, divided by its standard deviation, or its size if flat."""
     jumps: float
-    """The share of steps that were left out of those errors, as impacts and faulty readings are from the fit."""
+    """The share of steps that were left out of those errors, as walls, impacts and faulty readings are from the fit."""
     missed_endings: float
     """The share of endings that lie in no end that was found."""
     endings: int
@@ -72,11 +72,14 @@ def report_on(space: Space, log: Log, estimate: Estimate, first: Estimate, unsee
     frame, motion, going = first.frame, first.motion, unseen.take(~unseen.ended)
     going = going.take(slice(None, None, 1 + len(going.dt) // MOST_SCORED))
     ordinary = is_ordinary(going, going.move - forecast(frame, motion.drift, going).move)
+    ordinary &= ~going.walled(frame.span)
     going = going.take(ordinary)
     expected = forecast(frame, motion.drift, going)
     misses = np.sum((going.move - expected.move) ** 2 / going.dt, axis=1)
     step_error = np.sqrt(misses / (np.sum(going.move**2 / going.dt, axis=1) + 1e-300))
-    explained = 0 * misses if motion.variance is None else motion.variance(frame.place(going.y, going.u)).sum(axis=1)
+    explained = (
+        0 * misses if motion.variance is None else motion.variance(frame.place(going.y, going.u)).sum(axis=1)
+    )
     rate = going.reward / going.dt
     reward_miss = np.sqrt(np.mean((rate - expected_reward(frame, motion.running, going, expected)) ** 2))
     size = np.abs(rate).max()
@@ -89,7 +92,7 @@ def report_on(space: Space, log: Log, estimate: Estimate, first: Estimate, unsee
     return FitReport(
         transitions=len(log.dt),
         duration=float(log.dt.sum()),
-        held_out=len(unseen.dt),
+        held_out=round(len(log.dt) * unseen.dt.sum() / log.dt.sum()),
         step_error=dict(zip(space.names, step_error.tolist(), strict=True)),
         noise_ratio={
             name: float(np.sqrt(miss / noise))
@@ -114,7 +117,9 @@ def _untried(estimate: Estimate, y: np.ndarray) -> np.ndarray:
     if frame.choices is None:
         low, width = frame.low[frame.dim :], frame.width[frame.dim :]
         shares = np.linspace(0, 1, 5 if len(low) < 3 else 3)
-        controls = np.array([low + width * np.array(each) for each in itertools.product(shares, repeat=len(low))])
+        controls = np.array(
+            [low + width * np.array(each) for each in itertools.product(shares, repeat=len(low))]
+        )
     else:
         controls = np.arange(len(frame.choices))[:, None]
     thinness = [estimate.coverage.thinness(frame, y, u[:, None] + 0 * y[0]) for u in controls]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, first_largest, namespace
+from hjbkit.arrays import Array, first_largest, namespace, total
 from hjbkit.learning.logs import Log
 from hjbkit.problem.controls import Choices
 from hjbkit.problem.space import Space, static
@@ -57,7 +57,7 @@ class Frame:
         """One traced control as a log holds it."""
         if u is None or self.choices is None:
             return u if u is None else u.reshape(-1)
-        return first_largest(-((self.choices - u.reshape(-1)) ** 2).sum(axis=1))[None]
+        return first_largest(-total((self.choices - u.reshape(-1)).T ** 2))[None]
 
     def place(self, y: Array, u: Array = None) -> Array:
         """Each input's share of the box, (inputs, ...), from `y` (d, ...) and perhaps `u` (m, ...)."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError
-from hjbkit.learning.estimate import Estimate
+from hjbkit.learning.estimate import Estimate, usable
 from hjbkit.learning.fit_report import FitReport, report_on
-from hjbkit.learning.frame import LABELS, within_reach
+from hjbkit.learning.frame import LABELS
 from hjbkit.learning.logs import Log, read_log
 from hjbkit.learning.payoffs import nearest_end
 from hjbkit.learning.regression import Design
@@ -54,11 +54,13 @@ def identified(
 ) -> tuple[Identified, Estimate]:
     space = Space.of(states)
     if len(log.u) > FEW_CONTROLS or (isinstance(controls, Choices) and len(controls.values) > MOST_CHOICES):
-        raise ProblemError(f"A model is learned for up to {FEW_CONTROLS} continuous controls or {MOST_CHOICES} choices.")
-    estimate = Estimate.of(space, controls, log, like).cautious(discount_rate)
-    used = log.take(within_reach(space, log.y))
-    _require_independent_controls(estimate, used)
-    _require_placed_endings(estimate, used)
+        raise ProblemError(
+            f"A model is learned for up to {FEW_CONTROLS} continuous controls or {MOST_CHOICES} choices."
+        )
+    used = usable(space, log)
+    estimate = Estimate.of(space, controls, used, like).cautious(discount_rate)
+    _require_independent_controls(estimate, log)
+    _require_placed_endings(estimate, log)
     unseen = used.folds(5) == 2
     first = Estimate.of(space, controls, used.take(~unseen), like)
     report = report_on(space, log, estimate, first, used.take(unseen))
@@ -70,7 +72,7 @@ def _axes(states: Sequence[Axis], estimate: Estimate, log: Log) -> list[Axis]:
     """With the ends that were found. An open face far from all data is closed, which spares the padding."""
     frame, ends = estimate.frame, np.array(estimate.endings.ends, dtype=object)
     gaps = np.array([log.y.min(axis=1) - frame.window[0], frame.window[1] - log.y.max(axis=1)]) / frame.span
-    ends[(ends == "open") & (gaps.T > estimate.coverage.reach)] = "reflect"
+    ends[(ends == "open") & (estimate.coverage.reach < gaps.T)] = "reflect"
     return [
         axis if tuple(pair) == axis.faces else dataclasses.replace(axis, ends=tuple(pair))
         for axis, pair in zip(states, ends, strict=True)

@@ -13,6 +13,7 @@ from hjbkit.problem.space import Space
 ROUNDING = 1e-5
 """The share by which a logged control may miss its set, as one in float32 does."""
 BLOCKS = 60
+ENOUGH_ROWS, LONGEST_JOINED = 20_000, 0.03
 
 
 class Log(NamedTuple):
@@ -31,6 +32,30 @@ class Log(NamedTuple):
 
     def take(self, rows: Any) -> "Log":
         return Log(*(field[..., rows] for field in self))
+
+    def walled(self, span: np.ndarray) -> np.ndarray:
+        """The steps that end at the furthest point of an axis, where a wall may have stopped them."""
+        stop = self.next_y
+        ends = np.array([stop.min(axis=1, keepdims=True), stop.max(axis=1, keepdims=True)])
+        stopped = ((np.abs(stop - ends) < 1e-7 * span[:, None]) & (ends[1] > ends[0])).any(axis=(0, 1))
+        return stopped & (stopped.mean() < 0.7)
+
+    def joined(self, space: Space) -> "Log":
+        """Very many short steps in a row under one control count as fewer and longer ones, which tell as much."""
+        steps = np.abs(self.move / space.width).max(axis=0)
+        length = int(
+            min(len(steps) / ENOUGH_ROWS, (LONGEST_JOINED / (np.quantile(steps, 0.9) + 1e-9)) ** 1.5)
+        )
+        if length < 2:
+            return self
+        follows = (np.abs(self.y[:, 1:] - self.next_y[:, :-1]) < 1e-9 * space.width).all(axis=0)
+        follows &= (self.u[:, 1:] == self.u[:, :-1]).all(axis=0) & ~self.ended[1:] & ~self.ended[:-1]
+        rows = np.arange(len(steps))
+        first = np.flatnonzero((rows - np.maximum.accumulate(rows * np.append(True, ~follows))) % length == 0)
+        move, reward, dt = (
+            np.add.reduceat(part, first, axis=-1) for part in (self.move, self.reward, self.dt)
+        )
+        return Log(self.y[:, first], move, self.u[:, first], reward, dt, self.ended[first])
 
     def folds(self, count: int) -> np.ndarray:
         """Each row's fold. Runs of rows stay together, since neighbours in time are no test of each other."""

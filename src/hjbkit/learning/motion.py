@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -39,6 +39,9 @@ class Forecast(NamedTuple):
     move: np.ndarray
     middle: np.ndarray  # the state at half time
 
+    def take(self, rows: Any) -> "Forecast":
+        return Forecast(self.move[:, rows], self.middle[:, rows])
+
 
 def forecast(frame: Frame, drift: Separable, log: Log) -> Forecast:
     """A Runge-Kutta step under the held control, or Euler's where the steps are too short for it to matter."""
@@ -69,13 +72,16 @@ def fit_motion(frame: Frame, log: Log, clearance: Callable[..., np.ndarray], lik
     for number in range(PASSES):
         design, precision = fitter.design(middle, log.u), PRECISION * (1 if number else 10)
         starts = [fit.terms for fit in fits] if number > 1 else [()] * frame.dim
-        fits = [design.fit(*each, precision, start) for *each, start in zip(target, weights, starts, strict=True)]
+        fits = [
+            design.fit(*each, precision, start) for *each, start in zip(target, weights, starts, strict=True)
+        ]
         drift = fitter.separable("drift", [_widened(fit, 1) for fit in fits])
         expected = forecast(frame, drift, log)
-        miss, trusted = log.move - expected.move, is_ordinary(log, log.move - expected.move)
+        miss = log.move - expected.move
+        trusted = ordinary = is_ordinary(log, miss)
         if variance is not None:
-            trusted &= _clear_of_ends(log, expected, variance(frame.place(log.y, log.u)), clearance)
-        variance, mixing = _noise(fitter, drift, log.take(trusted), Forecast(*(f[:, trusted] for f in expected)))
+            trusted = ordinary & _clear_of_ends(log, expected, variance(frame.place(log.y, log.u)), clearance)
+        variance, mixing = _noise(fitter, drift, log.take(trusted), expected.take(trusted))
         change = _rms(expected.move - before) - 0.02 * _rms(miss)
         if number > (variance is not None) and np.all(change <= PRECISION * _rms(log.move)):
             break
@@ -85,7 +91,7 @@ def fit_motion(frame: Frame, log: Log, clearance: Callable[..., np.ndarray], lik
             local = variance(frame.place(log.y, log.u))
             weights *= _clear_of_ends(log, expected, local, clearance)
             weights /= local + 0.1 * local.mean(axis=1, keepdims=True) + (local == 0)
-    running = _running(fitter, log.take(trusted), Forecast(*(f[:, trusted] for f in expected)))
+    running = _running(fitter, log.take(ordinary), expected.take(ordinary))
     return Motion(drift, running, variance, mixing, _rms(expected.move / log.dt))
 
 
@@ -129,11 +135,13 @@ def _noise(fitter: _Fitter, drift: Separable, log: Log, expected: Forecast) -> t
         return None, None
     design, fits = fitter.design(expected.middle, log.u), []
     for squares in noisy[:, None] * (kicks**2 - echo):
-        fit = design.fit(squares, np.ones(len(squares)), 0.02)
+        fit = design.fit(squares, log.dt, 0.02)
         if len(fit.terms) > 1:  # a square's own noise grows with its mean
             local = fitter.separable("variance", [fit])(design.shares)[0].clip(0)
-            fit = design.fit(squares, (local + 0.05 * squares.mean()) ** -2, 0.02)
-        fits.append(fit._replace(low=max(fit.low / 2, 1e-4 * fit.high), high=2 * fit.high - max(fit.low, 0) * 0.5))
+            fit = design.fit(squares, log.dt * (local + 0.05 * squares.mean()) ** -2, 0.02)
+        fits.append(
+            fit._replace(low=max(fit.low / 2, 1e-4 * fit.high), high=2 * fit.high - max(fit.low, 0) * 0.5)
+        )
     variance = fitter.separable("variance", fits)
     scores = noisy[:, None] * kicks / np.sqrt(variance(design.shares) + 1e-300)
     products = scores @ scores.T + np.diag(~noisy)
@@ -149,10 +157,18 @@ def _is_noise(frame: Frame, log: Log, miss: np.ndarray) -> np.ndarray:
     if not noisy.any():
         return noisy
     rows = _some(log, 10 * SAMPLE)
-    points, kicks = (frame.place(log.y[:, rows], log.u[:, rows]).T * [1 + 99 * (kind == "label") for kind in frame.kinds]), (miss / np.sqrt(log.dt))[:, rows]
+    points, kicks = (
+        (
+            frame.place(log.y[:, rows], log.u[:, rows]).T
+            * [1 + 99 * (kind == "label") for kind in frame.kinds]
+        ),
+        (miss / np.sqrt(log.dt))[:, rows],
+    )
     asked = slice(None, None, 1 + len(points) // SAMPLE)
     neighbour = KDTree(points).query(points[asked], k=2)[1][:, 1]
-    own = np.mean((kicks[:, asked] - kicks[:, neighbour]) ** 2, axis=1) > np.mean(kicks[:, asked] ** 2, axis=1)
+    own = np.mean((kicks[:, asked] - kicks[:, neighbour]) ** 2, axis=1) > np.mean(
+        kicks[:, asked] ** 2, axis=1
+    )
     return noisy & (own | (_rms(miss) > 0.15 * _rms(log.move)))
 
 
@@ -171,13 +187,13 @@ def _running(fitter: _Fitter, log: Log, expected: Forecast) -> Separable:
     design = fitter.design(expected.middle + (log.move - expected.move) / 2, log.u)
 
     def bounded(fit: Fit) -> Separable:
-        """A policy would seek out any overshoot, so the rate stays below the best that was seen."""
-        fit = _widened(fit, 0.5)
-        return fitter.separable("running", [fit._replace(high=max(min(fit.high, rate.max()), fit.low))])
+        """A policy would seek out any overshoot, so the rate stays within what was seen."""
+        low, high = np.clip(_widened(fit, 0.5)[2:], rate.min(), rate.max())
+        return fitter.separable("running", [fit._replace(low=low, high=high)])
 
     running = bounded(fit := design.fit(rate, log.dt, PRECISION))
     few = _some(log)
-    blur = expected_reward(frame, running, log.take(few), Forecast(*(f[:, few] for f in expected)))
+    blur = expected_reward(frame, running, log.take(few), expected.take(few))
     if _rms(blur - running(design.shares[:, few])[0]) <= PRECISION * rate.std():
         return running
     sharpened = rate + running(design.shares)[0] - expected_reward(frame, running, log, expected)

@@ -14,7 +14,7 @@ from hjbkit.errors import AccuracyError, Error, ProblemError
 from hjbkit.grid.solver import MOST_STATES, Grid
 from hjbkit.grid.tables import Tables
 from hjbkit.learning.bridge import Bridge
-from hjbkit.learning.estimate import Estimate
+from hjbkit.learning.estimate import Estimate, usable
 from hjbkit.learning.exploration import LEVELS, POINTS, Explorer
 from hjbkit.learning.fit_report import FitReport
 from hjbkit.learning.identification import MOST_CHOICES, identified
@@ -31,9 +31,20 @@ from hjbkit.solving.verbs import solve
 
 LEAST_STEPS, MOST_STEPS = 100, 10**8
 BOLD, MILD = 1.0, 0.01
-ROUNDS = {0.03: BOLD, 0.06: BOLD, 0.1: MILD, 0.14: BOLD, 0.22: BOLD, 0.32: MILD, 0.42: BOLD, 0.56: MILD, 0.75: MILD}
+ROUNDS = {
+    0.03: BOLD,
+    0.06: BOLD,
+    0.1: MILD,
+    0.14: BOLD,
+    0.22: BOLD,
+    0.32: MILD,
+    0.42: BOLD,
+    0.56: MILD,
+    0.75: MILD,
+}
 """The share of the steps at which each plan is made, and how much it values the unknown."""
-FINAL_POINTS = (513, 161, 41, 17)
+FINAL_POINTS, SMOOTH_POINTS = (513, 161, 41, 15), (513, 81, 25, 11)
+"""By dimension. Noise and continuous controls take the scheme of high order, which needs fewer."""
 FOLDS = 4
 
 
@@ -57,7 +68,9 @@ class LearnedSolution(Solution):
         self.transitions = transitions
         """The experience, as `identify` takes it."""
         space, self._bridge = self.outline.space, bridge
-        self._walls = [space.to_user(side)[:, 0].clip(np.where(space.logs, 1e-300, -np.inf)) for side in space.walls]
+        self._walls = [
+            space.to_user(side)[:, 0].clip(np.where(space.logs, 1e-300, -np.inf)) for side in space.walls
+        ]
 
     def act(self, observation: Any) -> Any:
         """The action for one observation."""
@@ -79,7 +92,11 @@ def learn(
     `observe` maps an observation to a state. The result's `act(observation)` gives an action.
     """
     began, rate = time.perf_counter(), Maximize(discount_rate=discount_rate).rate
-    dt, steps, seed = as_positive("`dt`", dt), as_count("`steps`", steps, LEAST_STEPS), as_count("`seed`", seed, 0)
+    dt, steps, seed = (
+        as_positive("`dt`", dt),
+        as_count("`steps`", steps, LEAST_STEPS),
+        as_count("`seed`", seed, 0),
+    )
     require_states(states)
     bridge = Bridge(env, states, observe)
     _require_small(states, bridge.controls, steps)
@@ -99,7 +116,11 @@ def _require_small(states: Sequence[Axis], controls: Any, steps: int) -> None:
     kind, size, most = "discrete actions", len(getattr(controls, "values", ())), MOST_CHOICES
     if isinstance(controls, Box):
         kind, size, most = "continuous actions", controls.low.size, len(LEVELS)
-    for what, count, limit in (("states", len(states), MOST_STATES), (kind, size, most), ("steps", steps, MOST_STEPS)):
+    for what, count, limit in (
+        ("states", len(states), MOST_STATES),
+        (kind, size, most),
+        ("steps", steps, MOST_STEPS),
+    ):
         if count > limit:
             raise ProblemError(f"`learn` takes up to {limit:,} {what}, not {count:,}.")
 
@@ -114,10 +135,10 @@ def _explore(explorer: Explorer, states: Sequence[Axis], rate: float, steps: int
         else:
             explorer.follow(plan, until)
         log.info("step %s of %s", f"{until:,}", f"{steps:,}")
-        if daring is not None and (len(np.unique(explorer.u[:until], axis=0)) > 1 or estimate):
+        if daring is not None and (np.ptp(explorer.u[:until], axis=0).all() or estimate):
             seen = read_log(explorer.transitions, bridge.space, bridge.controls)
             with contextlib.suppress(Error):  # early data may give no model, or none that can be solved
-                estimate = Estimate.of(bridge.space, bridge.controls, seen, estimate)
+                estimate = Estimate.of(bridge.space, bridge.controls, usable(bridge.space, seen), estimate)
                 plan = explorer.plan(states, estimate, rate, daring)
                 if daring == MILD:
                     explorer.widen_for(plan)
@@ -131,15 +152,20 @@ def _solved(
     bridge = explorer.bridge
     seen = read_log(explorer.transitions, bridge.space, bridge.controls)
     found, estimate = identified(states, bridge.controls, rate, seen, like)
-    solution = _best_effort(found.problem, FINAL_POINTS)
+    model = found.problem.model
+    solution = _best_effort(
+        found.problem, SMOOTH_POINTS if model.random or model.continuous else FINAL_POINTS
+    )
     tables, space = solution.representation, found.problem.space
     assert isinstance(tables, Tables)
-    doubt = _doubt(found.problem, estimate, seen, tables)
+    doubt = _doubt(found.problem, estimate, usable(space, seen), tables)
     sample = space.in_all_regimes(space.sample(1024))
     values, doubts = tables.value(sample), tables.lattice.interpolate(doubt, sample.y)
     finite = np.isfinite(values)
     scale = np.ptp(values[finite]) or np.abs(values[finite]).max() or 1
-    solution.representation = dataclasses.replace(tables, errors=tables.errors + doubt)
+    # Looking ahead times a switch to a fraction of a cell, which is lost on an action that is held for a step.
+    table = tables.table._replace(rivals=None)
+    solution.representation = dataclasses.replace(tables, errors=tables.errors + doubt, table=table)
     solution.report = dataclasses.replace(
         solution.report,
         method=f"learned from {len(seen.dt):,} steps; {solution.report.method}",
@@ -153,7 +179,7 @@ def _doubt(problem: Problem, estimate: Estimate, seen: Log, tables: Tables) -> n
     """At each node: the value's standard error by the jackknife, or all that caution takes off where data are thin."""
     nodes, folds, values = tables.lattice.states(), seen.folds(FOLDS), []
     for k in range(FOLDS if estimate.motion.variance or estimate.payoffs.luck is not None else 0):
-        other = estimate.refitted(problem.space, seen.take(folds != k))
+        other = estimate.refitted(seen.take(folds != k))
         variant = other.problem(problem.states, problem.controls, problem.objective.rate)
         values.append(_best_effort(variant, POINTS).representation.value(nodes))
     doubt = np.sqrt(FOLDS - 1) * np.std(np.nan_to_num(values, neginf=0), axis=0) if values else 0.0

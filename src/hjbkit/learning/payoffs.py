@@ -64,11 +64,14 @@ def fit_payoffs(frame: Frame, endings: Endings, motion: Motion, log: Log, like: 
 def _paid(frame: Frame, motion: Motion, log: Log) -> tuple[np.ndarray, float]:
     """The reward less what ran up before the end, and how far that is in doubt."""
     full = motion.running(frame.place(log.y + log.move / 2, log.u))[0] * log.dt
-    size = float(np.sqrt(np.mean(full**2)))
+    size = float(np.sqrt(np.mean(full**2)) + 0.1 * np.ptp(motion.running.bounds) * log.dt.mean())
     if motion.variance is not None:  # then the move does not tell how long the step lasted
         on_one_level = np.any(np.ptp(log.next_y, axis=1) < 1e-6 * frame.span)
         whole = not on_one_level and np.std(log.reward - full) < 0.1 * size
         return log.reward - full * (1 if whole else 0.5), 0.6 * size
-    whole_move, move = forecast(frame, motion.drift, log).move / frame.span[:, None], log.move / frame.span[:, None]
+    whole_move, move = (
+        forecast(frame, motion.drift, log).move / frame.span[:, None],
+        log.move / frame.span[:, None],
+    )
     share = np.sum(move * whole_move, axis=0) / (np.sum(whole_move**2, axis=0) + 1e-300)
     return log.reward - full * share.clip(0, 1), 0.2 * size

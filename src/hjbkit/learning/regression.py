@@ -50,7 +50,9 @@ def _bins(kinds: tuple[str, ...], shares: np.ndarray) -> np.ndarray:
 
 def _spline_matrix(share: np.ndarray) -> sparse.csr_array:
     index, weights = stencil(share)
-    return sparse.csr_array((weights.ravel(), index.ravel(), np.arange(0, index.size + 1, 3)), (len(share), KNOTS + 2))
+    return sparse.csr_array(
+        (weights.ravel(), index.ravel(), np.arange(0, index.size + 1, 3)), (len(share), KNOTS + 2)
+    )
 
 
 class _Search:
@@ -128,7 +130,10 @@ class _Search:
         mixtures, costs = np.eye(len(candidates)), np.array([self._cost(term) for term in candidates])
         untried, first = np.ones(len(candidates), bool), 0.0
         while len(terms) < min(MOST_TERMS, len(residual) // 3 + 1) and residual @ residual > self.enough:
-            merit = np.where(untried & (gram.diagonal() > least), pull**2 / gram.diagonal().clip(least), 0) / costs
+            merit = (
+                np.where(untried & (gram.diagonal() > least), pull**2 / gram.diagonal().clip(least), 0)
+                / costs
+            )
             best, noise = merit.argmax(), self._noise(residual, len(terms))
             # Once the large gains are taken, a new shortlist serves better than the rest of this one.
             if merit[best] <= max(noise, first / 300):

@@ -70,7 +70,9 @@ def _label_shapes(choices: np.ndarray) -> Shapes:
     centred = (choices - choices.mean(axis=0)).T
     linear = centred / np.abs(centred).max(axis=1, keepdims=True).clip(1e-300)
     label = np.minimum((np.arange(KNOTS + 2) - 1).clip(0) * LABELS // KNOTS, len(choices) - 1)
-    return Shapes.of([family[:, label] for family in (*linear[:, None], *(linear**2)[:, None], np.eye(len(choices)))])
+    return Shapes.of(
+        [family[:, label] for family in (*linear[:, None], *(linear**2)[:, None], np.eye(len(choices)))]
+    )
 
 
 class Fit(NamedTuple):
@@ -93,7 +95,7 @@ class Separable:
     def of(cls, shapes: list[Shapes], fits: list[Fit], room: int = 0) -> "Separable":
         """With `room` for at least that many products, so that a later fit can reuse compiled code."""
         products = [(k, factors) for k, fit in enumerate(fits) for factors in _merged(shapes, fit)]
-        count = room if len(products) <= room else 4 * math.ceil(len(products) / 4)
+        count = max(room, 16 * math.ceil(len(products) / 16))
         tables, owners = np.zeros((len(shapes), KNOTS + 2, count)), np.zeros((count, len(fits)))
         for column, (output, factors) in enumerate(products):
             owners[column, output], tables[..., column] = 1, factors
@@ -112,8 +114,10 @@ class Separable:
         index, weights = stencil(shares.T)
         index += (KNOTS + 2) * np.arange(len(shares), dtype=np.int32)[:, None]
         coefficients = self.tables.reshape(-1, self.room).take(index, axis=0, mode="clip")
-        products = xp.einsum("...ik,...ikp->...ip", weights, coefficients) if xp is np else (weights[..., None] * coefficients).sum(axis=-2)
-        return xp.clip(products.prod(axis=-2) @ self.owners, self.bounds[0], self.bounds[1]).T
+        # Written out, as XLA's own sums and products over short axes are several times slower.
+        factors = sum(weights[..., k, None] * coefficients[..., k, :] for k in range(3))
+        products = math.prod(factors[..., k, :] for k in range(len(shares)))
+        return xp.clip(products @ self.owners, self.bounds[0], self.bounds[1]).T
 
 
 def _merged(shapes: list[Shapes], fit: Fit) -> list[list[np.ndarray]]:

@@ -6,7 +6,7 @@ Gradient descent needs of the order of d^3 states to find a ridge in d dimension
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, compiled
 from hjbkit.problem.model import Model
 
 
@@ -31,7 +31,7 @@ def ridge_directions(model: Model, random: np.random.Generator) -> np.ndarray:
     return none if np.iscomplexobj(ratios) else (basis @ vectors).T
 
 
-@jax.jit
+@compiled
 def _hessians(model: Model, y: Array) -> Array:
     u = model.trials(y[:, :1])[0]
 

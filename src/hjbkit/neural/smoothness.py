@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, total
+from hjbkit.arrays import Array, compiled, total
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import scattered
 from hjbkit.problem.space import State
@@ -26,7 +26,7 @@ def has_pathwise_gradients(model: Model) -> bool:
     )
 
 
-@jax.jit
+@compiled
 def _jumps(model: Model, state: State, moves: Array) -> Array:
     """Whether some function changes along a short segment by far more than any of its slopes explains."""
     model = model.at(state)

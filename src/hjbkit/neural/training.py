@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, compiled
 from hjbkit.neural.champion import Champion
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.fitting import Learner, fit
@@ -144,6 +144,6 @@ class Training:
         )
 
 
-@jax.jit
+@compiled
 def _keys(seed: int, rounds: int) -> list[Array]:
     return list(jax.random.split(jax.random.fold_in(jax.random.key(seed), rounds), 5))

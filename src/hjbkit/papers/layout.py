@@ -1,13 +1,23 @@
 """What the reproductions share: rows of panels, and Markdown tables."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from hjbkit.solution.figures import INKS
 
 TRUE, FALSE, CURED, PALE = INKS[:4]
+
+
+class Result(NamedTuple):
+    figure: Figure
+    table: str
+
+
+def spread(numbers: np.ndarray) -> str:
+    return f"{np.median(numbers):.2g} ({numbers.min():.2g} to {numbers.max():.2g})"
 
 
 def panel_row(title: str, names: Any, **options: Any) -> tuple[Figure, Any]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import FEW_ROWS, Array
+from hjbkit.arrays import FEW_ROWS, Array, compiled
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array
 from hjbkit.problem.program import Frozen, freeze
@@ -26,6 +26,11 @@ class ModelFunction:
     shape: Shape = static()
     uses: frozenset[str] = static()
     varies: bool = static()  # false for a constant that was given as a number
+
+    @property
+    def size(self) -> int:
+        """In operations."""
+        return len(self.frozen.program.jaxpr.eqns)
 
     def __call__(self, x: Array, u: Array, t: Array, regime: Array) -> Array:
         """From x (d, lanes) and u (m, lanes), or a quantile (1, lanes), to (*shape, lanes)."""
@@ -199,7 +204,7 @@ def _check_indices(name: str, frozen: Frozen, *examples: Array) -> None:
         raise ProblemError(f"`{name}` reads past the end of an array (indices start at 0): {fault}")
 
 
-@jax.jit
+@compiled
 def _index_fault(frozen: Frozen, *examples: Array) -> Any:
     from jax.experimental import checkify
 

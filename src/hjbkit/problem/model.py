@@ -71,6 +71,11 @@ class Model:
         return not (any(map(self.has, ("target", "stop", "final"))) or self.space.faces("exit").any())
 
     @property
+    def is_large(self) -> bool:
+        """Whether a step's functions take long to compile."""
+        return self.has("policy") or sum(self.functions[name].size for name in ("drift", "running")) > 100
+
+    @property
     def has_moving_bounds(self) -> bool:
         return any(
             function.varies for name, function in self.functions.items() if name.startswith("controls.")

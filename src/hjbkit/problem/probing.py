@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import FEW_ROWS, Array, map_lanes
+from hjbkit.arrays import FEW_ROWS, Array, compiled, map_lanes
 from hjbkit.errors import ProblemError
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
@@ -15,7 +15,7 @@ from hjbkit.problem.space import State
 PAYOFFS = ("running", "exit", "stop", "final")
 
 
-@jax.jit
+@compiled
 def _outputs(model: Model, state: State) -> dict[str, Array]:
     model, y = model.at(state), state.y
 
@@ -36,7 +36,7 @@ def probe(model: Model, state: State) -> dict[str, np.ndarray]:
     return map_lanes(functools.partial(_outputs, model), state, lanes=512)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiled, static_argnums=1)
 def _uncontrolled(model: Model, names: tuple[str, ...], state: State) -> Array:
     model = model.at(state)
     return jnp.stack(

@@ -24,7 +24,9 @@ class Program:
 
     def reads(self, argument: int) -> bool:
         wanted, jaxpr = self.jaxpr.invars[argument], self.jaxpr
-        return any(atom is wanted for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for atom in atoms)
+        return any(
+            atom is wanted for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for atom in atoms
+        )
 
     def __hash__(self) -> int:
         return self._hash

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, select, total
+from hjbkit.arrays import Array, compiled, select, total
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process import chance, step
@@ -54,7 +54,7 @@ def cubature(noises: int) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiled, static_argnums=1)
 def branch(
     model: Model, noises: tuple[int, ...], stepping: Stepping, state: State, widths: Array
 ) -> Branches:

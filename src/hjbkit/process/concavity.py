@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, compiled
 from hjbkit.problem.controls import FEW_CONTROLS
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import scattered
@@ -32,7 +32,7 @@ def with_fastest_search(model: Model) -> Model:
     return replace(model, concave=True, control_set="ball" if model.polar else model.control_set)
 
 
-@jax.jit
+@compiled
 def _along_segments(model: Model, state: State) -> Array:
     """The drift and the running payoff between pairs of trial controls, (points, pairs, d + 1, lanes)."""
     model, y = model.at(state), state.y

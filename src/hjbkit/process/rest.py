@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, compiled
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 
@@ -28,7 +28,7 @@ def rates_by_choice(model: Model, state: State, cell: Array) -> Array:
     return jax.vmap(lambda u: rates(model, y, u), out_axes=1)(controls)
 
 
-@jax.jit
+@compiled
 def seek_rest(model: Model, typical: Array, state: State, cell: Array) -> tuple[Array, Array]:
     """Gauss-Newton from each state on the state and the control: where it ends, and if that is at rest.
 

@@ -117,7 +117,7 @@ def flow(model: Model, y: Array, u: Array, dt: Array, push: Array = 0.0) -> tupl
         velocity = now.drift(point, control) + push
         return velocity, (velocity, now.running(point, control))
 
-    if model.has("policy"):  # a loop, so that a large policy is compiled once
+    if model.is_large:  # a loop, which is compiled once
         _, ((v1, v2, v3, v4), (r1, r2, r3, r4)) = jax.lax.scan(stage, 0 * y, jnp.array([0, 0.5, 0.5, 1]))
     else:
         _, (v1, r1) = stage(None, None)

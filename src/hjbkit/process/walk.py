@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array, hot_loop, select
+from hjbkit.arrays import Array, compiled, select
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process import chance, step
@@ -30,7 +30,7 @@ class Walk(NamedTuple):
     quantile: Array  # of the exit payoff, drawn in advance
 
 
-@hot_loop
+@compiled
 def advance(model: Model, walk: Walk, clock: Clock, first: Array, key: Array) -> tuple[Walk, Array]:
     """`BLOCK` steps, and for each the rows y, u and regime as they were at its start."""
 

@@ -17,7 +17,7 @@ from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.linear import Inverse
 from hjbkit.grid.padding import Undefined
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import tabulate
+from hjbkit.problem.probing import in_region
 from hjbkit.process.branching import Branches, Stepping, branch
 from hjbkit.returns.cells import layout
 from hjbkit.returns.interpolation import interpolation
@@ -67,7 +67,7 @@ class Chain:
         if lattice.space.dim == 1 and noises:
             found = _split_near_ends(found, lattice, t)
         chance, reward, foot, goes_on, draws_exit = jax.tree.map(lambda field: field.swapaxes(-1, -2), found)
-        blocked = tabulate(model, ["obstacle"], states).get("obstacle", 1) <= 0
+        blocked = in_region(model, states, "obstacle")
         dead = blocked | ((reward == -np.inf) & (chance > 0)).any(axis=1)
         faulty = ~dead & ~np.isfinite(reward + chance + foot.y.sum(axis=0)).all(axis=1)
         if faulty.any():

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, map_lanes
+from hjbkit.arrays import Array, compiled, map_lanes
 from hjbkit.errors import ProblemError
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import describe, landmarks, tabulate
+from hjbkit.problem.probing import describe, in_region, landmarks
 from hjbkit.problem.space import State
 from hjbkit.returns.cells import layout
 
@@ -45,7 +45,7 @@ def require_finite_mean(model: Model) -> None:
     """Tries the payoff on the exit faces and in the target."""
     state, space = landmarks(model), model.space
     on_exit = ((state.y == np.asarray(space.window)) & space.faces("exit")).any(axis=(0, 1))
-    paid = on_exit | (tabulate(model, ["target"], state).get("target", 1) <= 0)
+    paid = on_exit | in_region(model, state, "target")
     if paid.any():
         exit_laws(model, state.take(paid), 3)
 
@@ -57,6 +57,6 @@ def _is_heavy(tails: np.ndarray, power: int) -> np.ndarray:
         return ((1e-6 * far > 0.5 * near) & (near > 0)).any(axis=0)
 
 
-@jax.jit
+@compiled
 def _drawn(model: Model, levels: Array, state: State) -> Array:
     return jax.vmap(lambda level: model.at(state).drawn_exit(state.y, jnp.full(len(state.t), level)))(levels)

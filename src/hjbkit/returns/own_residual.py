@@ -9,7 +9,7 @@ import numpy as np
 from hjbkit.arrays import float64, map_lanes
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array
-from hjbkit.problem.probing import tabulate
+from hjbkit.problem.probing import in_region
 from hjbkit.problem.reading import read
 from hjbkit.problem.space import State
 from hjbkit.returns.cells import layout
@@ -78,7 +78,7 @@ def own_residual(returns: "ReturnDistribution", x: Any, z: Any, t: Any, regime: 
     going = (
         laws.finite
         & (laws.exact.variance > 1e-20 * laws.exact.average**2)
-        & (tabulate(model, ["target"], state).get("target", 1) > 0)
+        & ~in_region(model, state, "target")
     )
     found = np.where(
         going[rows], map_lanes(functools.partial(_total, form), *parts, z, lanes=512), 0

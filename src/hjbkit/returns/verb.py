@@ -10,7 +10,7 @@ from hjbkit.arrays import float64
 from hjbkit.errors import AccuracyError, ProblemError
 from hjbkit.problem.arguments import as_positive
 from hjbkit.problem.model import Model
-from hjbkit.problem.probing import describe, scattered, tabulate
+from hjbkit.problem.probing import describe, in_region, scattered
 from hjbkit.problem.space import State
 from hjbkit.process.concavity import with_fastest_search
 from hjbkit.returns.certain import PointMass, lotteries
@@ -120,7 +120,7 @@ def _law(solution: Solution, tol: float | None) -> tuple[Source, Report]:
 def _finite_states(model: Model, solution: Solution) -> State:
     state = model.space.in_all_regimes(model.space.sample(STATES))
     value = solution.representation.value(state)
-    free = tabulate(model, ["obstacle"], state).get("obstacle", 1) > 0
+    free = ~in_region(model, state, "obstacle")
     for lane in np.flatnonzero(~np.isfinite(value) & free & model.random)[:1]:
         raise ProblemError(
             f"The return has no finite mean at {describe(model, state, lane)}, where the value is "

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from hjbkit.arrays import Array, float64, map_lanes, namespace
+from hjbkit.arrays import Array, compiled, float64, map_lanes, namespace
 from hjbkit.errors import ProblemError
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.solver import require_few_states
@@ -70,7 +69,7 @@ class StationaryDistribution:
         return means[1] + self._ahead * (fine - coarse)
 
 
-@jax.jit
+@compiled
 def _apply(model: Model, state: State) -> Array:
     model = model.at(state)
     return model.call("f", state.y, model.feedback(state.y))

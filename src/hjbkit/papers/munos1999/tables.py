@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hjbkit.papers.layout import table
+from hjbkit.papers.layout import spread, table
 from hjbkit.papers.munos1999.experiments import ADAM, Run, Study, generalised_solution
 
 NEAR = 0.05
@@ -38,10 +38,7 @@ def markdown(peaks: Study, car: Study, noise: dict[float, Study]) -> str:
 
 def _cells(runs: list[Run]) -> list[str]:
     columns = np.array([(run.residual, run.mean_error, run.largest_error, run.regret) for run in runs]).T
-    spans = [
-        f"{np.median(c):.2g} ({c.min():.2g} to {c.max():.2g})" if np.isfinite(c).all() else ""
-        for c in columns
-    ]
+    spans = [spread(c) if np.isfinite(c).all() else "" for c in columns]
     return [*spans, _count(run.solution.report.verified for run in runs)]
 
 

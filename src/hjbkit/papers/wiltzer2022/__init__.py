@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from hjbkit.papers.wiltzer2022 import experiments, trained
+from hjbkit.papers.wiltzer2022 import experiments, frequency, trained
 
 
 def reproduce(folder: Path, seeds: int, effort: float) -> tuple[str, list[Path]]:
-    """The tables as Markdown, and the files written. `seeds` and `effort` apply to the training."""
+    """The tables as Markdown, and the files written. `seeds` and `effort` apply to the training and the learning."""
     results = {
         "two-lotteries": experiments.two_lotteries(),
         "loss": experiments.loss_against_size(),
         "quantile-system": experiments.quantile_system(),
         "trained": trained.on_the_loss(seeds, round(3000 * effort) + 1),
+        "frequency": frequency.against_frequency(seeds, max(200 * effort, 10)),
     }
     text, written = "\n".join(result.table for result in results.values()), [folder / "tables.md"]
     written[0].write_text(text, encoding="utf-8")

@@ -1,27 +1,21 @@
 """The toy problem, the loss as the statistics multiply, and the slides' quantile system."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
-from matplotlib.figure import Figure
 from scipy import stats
 
 import hjbkit as hk
-from hjbkit.papers.layout import CURED, FALSE, TRUE, panel_row, table
+from hjbkit.papers.layout import CURED, FALSE, TRUE, Result, panel_row, table
 
 LEVELS = (np.arange(5) + 0.5) / 5
 FINE = (np.arange(500)[:, None] + 0.5) / 500
 SIZES = (4, 8, 16, 32, 64, 128, 256)
 STD = np.sqrt(0.125)
 """Of the return of `brownian-income`, whose mean is x + 0.1."""
-
-
-class Result(NamedTuple):
-    figure: Figure
-    table: str
 
 
 @functools.cache

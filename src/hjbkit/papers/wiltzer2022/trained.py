@@ -10,8 +10,7 @@ import numpy as np
 import optax
 
 import hjbkit as hk
-from hjbkit.papers.layout import CURED, FALSE, TRUE, panel_row, table
-from hjbkit.papers.wiltzer2022.experiments import Result
+from hjbkit.papers.layout import CURED, FALSE, TRUE, Result, panel_row, spread, table
 
 ATOMS = 16
 LEVELS = (np.arange(ATOMS) + 0.5) / ATOMS
@@ -38,9 +37,7 @@ def on_the_loss(seeds: int, steps: int) -> Result:
             np.abs(runs - exact).mean(axis=(1, 2)) / law.std().mean(),
             runs.std(axis=2).mean(axis=1),
         )
-        rows.append(
-            [name, *(f"{np.median(c):.2g} ({c.min():.2g} to {c.max():.2g})" for c in (errors, spreads))]
-        )
+        rows.append([name, spread(errors), spread(spreads)])
     headings = [
         "loss",
         "mean error per standard deviation",
