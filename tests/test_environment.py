@@ -1,6 +1,5 @@
 import pickle
 
-import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -54,16 +53,16 @@ def test_noise_has_the_models_law_and_starts_fill_the_window():
     np.testing.assert_allclose([ends.mean(), ends.std()], [0.1, 0.5], atol=0.08)
 
 
-def test_steps_computed_ahead_and_a_pickled_copy_follow_one_path():
-    env = env_of("two-lotteries", 100)
-    _, rewards, _, _ = episode(env, 1, seed=3, state=0.5)
-    env.reset(seed=3, options={"state": 0.5})
-    for action in (1, 0, 1, 1, 1):
-        env.step(action)
-    copy, terminated = pickle.loads(cloudpickle.dumps(env)), False
-    while not terminated:
-        _, reward, terminated, _, _ = copy.step(1)
-    assert reward == rewards[-1]
+def test_steps_computed_ahead_and_a_pickled_copy_follow_one_path(monkeypatch):
+    env, actions = env_of("dividends", 100), [[0.0]] * 30 + [[1.0]] * 70
+    env.reset(seed=3, options={"state": 5})
+    path = [env.step(action)[0] for action in actions]
+    monkeypatch.setattr("hjbkit.learning.environment.AHEAD", 1)
+    env.reset(seed=3, options={"state": 5})
+    again = [env.step(action)[0] for action in actions[:50]]
+    copy = pickle.loads(pickle.dumps(env))
+    np.testing.assert_allclose(again + [copy.step(action)[0] for action in actions[50:]], path, rtol=1e-12)
+    assert np.diff(path, axis=0).std() == pytest.approx(0.1, rel=0.25)
 
 
 def test_stopping_and_the_horizon():

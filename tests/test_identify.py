@@ -33,7 +33,7 @@ def identify(log, states=LINE, controls=SIDES, discount_rate=1):
 
 
 def coefficients(problem, x, u):
-    objective, x, u = problem.objective, np.array(x, float), np.array(u, float)
+    objective, x, u = problem.objective, np.array(x, float), u and np.array(u)
 
     with jax.enable_x64(True):
         functions = problem.drift, problem.diffusion or (lambda *_: 0), objective.running
@@ -67,7 +67,7 @@ def test_prices_on_a_log_axis():
     next_x = x * np.exp((0.3 - 0.4**2 / 2) * 0.1 + 0.4 * 0.1**0.5 * random.normal(size=len(x)))
     log = {"x": x, "reward": 0.05 * (x + next_x), "dt": 0.1, "next_x": next_x, "terminated": False}
     problem = identify(log, [hk.Axis("price", 0.5, 2, scale="log")], None).problem
-    np.testing.assert_allclose(np.hstack(coefficients(problem, [1.5], 0)), [0.45, 0.6, 1.5], atol=0.03)
+    np.testing.assert_allclose(np.hstack(coefficients(problem, [1.5], None)), [0.45, 0.6, 1.5], atol=0.03)
 
 
 def test_ends_and_their_payoff_laws_are_found_inside_a_window():
@@ -128,6 +128,16 @@ class TestThinData:
         assert identify(walk(), controls=hk.Choices([-1, 1, 5])).problem.controls.values.tolist() == [-1, 1]
 
 
+def test_a_rare_choice_keeps_its_large_noise():
+    log, random = walk(15_000), np.random.default_rng(1)
+    log["u"] = np.where(random.random(15_000) < 0.03, 1.0, -1.0)
+    noise = np.where(log["u"] > 0, 0.5, 0.02) * np.sqrt(log["dt"]) * random.normal(size=15_000)
+    problem = identify(log | {"next_x": log["x"] + noise}).problem
+    np.testing.assert_allclose(
+        [coefficients(problem, [0.5], u)[1][0] for u in (-1.0, 1.0)], [0.02, 0.5], rtol=0.1
+    )
+
+
 def test_held_out_error_shows_a_missing_state():
     log = walk()
     hidden = log | {"next_x": log["next_x"] + log["dt"] * np.sin(np.arange(4000) / 9)}
@@ -147,6 +157,8 @@ def test_every_layout_of_a_table_gives_one_report():
         ).to_records(),
     ]
     states = [hk.Axis("a", 0, 1), hk.Axis("b", 0, 1)]
+    timed = identify(log | {"dt": pd.to_timedelta(log["dt"], "s")}, states).report
+    assert timed.duration == pytest.approx(log["dt"].sum())
     assert all(identify(table, states).report == identify(log, states).report for table in tables)
 
 

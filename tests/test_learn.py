@@ -6,13 +6,16 @@ import hjbkit as hk
 from hjbkit.papers.wiltzer2022 import frequency
 from hjbkit.papers.wiltzer2022.temporal_difference import Settings
 
+CAR = [hk.Axis("position", -1.2, 0.6), hk.Axis("velocity", -0.07, 0.07)]
+
 
 def mean_return(env, act, episodes):
     total = 0.0
     for seed in range(episodes):
         seen, over = env.reset(seed=1000 + seed)[0], False
         while not over:
-            assert env.action_space.contains(action := act(seen))
+            action = act(seen)
+            assert env.action_space.contains(action)
             seen, reward, terminated, truncated, _ = env.step(action)
             total, over = total + reward, terminated or truncated
     return total / episodes
@@ -27,8 +30,7 @@ def test_a_diffusions_value_and_law_are_learned_at_any_frequency(hertz):
 
 def test_mountain_car_is_explored_to_its_goal(tmp_path):
     env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("MountainCar-v0"))
-    states = [hk.Axis("position", -1.2, 0.6), hk.Axis("velocity", -0.07, 0.07)]
-    solution = hk.learn(env, states=states, dt=1, discount_rate=0.01, steps=8000)
+    solution = hk.learn(env, states=CAR, dt=1, discount_rate=0.01, steps=8000)
     log = solution.transitions
     assert len(log["dt"]) == sum(env.length_queue) + env.episode_lengths == 8000
     assert max(env.length_queue) == 200, "some episodes were truncated"
@@ -68,10 +70,24 @@ def test_error_covers_the_luck_of_the_lotteries():
     )
 
 
+def test_a_failing_environment_loses_no_experience():
+    def observe(seen, calls=iter(range(40))):  # noqa: B008
+        return seen + 0 * next(calls)
+
+    with pytest.raises(StopIteration) as raised:
+        hk.learn(
+            gymnasium.make("MountainCar-v0"), states=CAR, observe=observe, dt=1, discount_rate=0.01, steps=500
+        )
+    assert len(raised.value.transitions["x"]) == 39
+    assert set(raised.value.transitions["u"].ravel()) <= {0, 1, 2}
+
+
 def test_the_rivals_learn_at_a_low_frequency():
     for task in frequency.tasks().values():
         errors = task.by_temporal_differences(Settings(1, 16, 0.1, 30.0, 0.3, 0.0), 10, 20_000, seed=0)
         assert errors.value_by_range < 0.1
+        errors = task.by_temporal_differences(Settings(16, 16, 0.03, 30.0, 0.3, 0.0), 10, 20_000, seed=0)
+        assert errors.law < 0.5
 
 
 @pytest.mark.parametrize(

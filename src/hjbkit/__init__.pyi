@@ -34,6 +34,7 @@ from .solution.report import Report as Report
 from .solution.solution import Solution as Solution
 from .solving.stationary import StationaryDistribution as StationaryDistribution
 from .solving.stationary import stationary_distribution as stationary_distribution
+from .solving.sweeping import sweep as sweep
 from .solving.verbs import evaluate as evaluate
 from .solving.verbs import solve as solve
 from .storage import load as load

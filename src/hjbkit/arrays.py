@@ -6,13 +6,13 @@ length compiles nothing.
 """
 
 import functools
-import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+
+from hjbkit.threads import on_all_cores
 
 Array: TypeAlias = Any
 """A NumPy or a JAX array, traced or not."""
@@ -20,7 +20,6 @@ Array: TypeAlias = Any
 P = ParamSpec("P")
 T = TypeVar("T")
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 FEW_LANES, MANY_LANES = 4, 2048
 FEW_ROWS = 8
 """XLA fuses arithmetic on this many rows best when it is written out; on more, it compiles too slowly."""
@@ -108,24 +107,6 @@ def first_largest(scores: Array) -> Array:
     if len(scores) <= FEW_ROWS:
         return functools.reduce(better, zip(*pairs, strict=True))[1]
     return jax.lax.reduce(pairs, (np.array(-np.inf, scores.dtype), np.int32(len(scores) - 1)), better, [0])[1]
-
-
-def on_all_cores(function: Callable[[Any], T], jobs: Iterable[Any]) -> list[T]:
-    jobs = list(jobs)
-    if len(jobs) == 1:
-        return [function(jobs[0])]
-    pool = ThreadPoolExecutor(CORES)
-    try:
-        return list(pool.map(float64(function), jobs))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # an error or Ctrl-C waits for no job
-
-
-def in_background(function: Callable[..., Any], *arguments: Any) -> None:
-    """For work that only fills caches, so that its result and its errors can be dropped."""
-    pool = ThreadPoolExecutor(1)
-    pool.submit(float64(function), *arguments)
-    pool.shutdown(wait=False)
 
 
 def chunks(count: int, lanes: int | None = None) -> list[tuple[np.ndarray, int]]:

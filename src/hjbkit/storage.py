@@ -1,14 +1,16 @@
 """`load`, which picks a solution's representation by the file's tag."""
 
 import os
+import pkgutil
 from typing import Any
 
 from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError
 from hjbkit.problem.problem import Problem, require_problem
 from hjbkit.solution import files
-from hjbkit.solution.representation import Representation
-from hjbkit.solution.solution import Solution
+from hjbkit.solution.solution import restored
+
+KINDS = {"grid": "hjbkit.grid.tables:Tables", "network": "hjbkit.neural.trained:Trained"}
 
 
 @float64
@@ -19,26 +21,16 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None, *, networ
     `problem` that was solved, so does the rest. A network of your own needs a `network` built like it.
     """
     stored = files.read(path)
-    outline, model = stored.outline, None if problem is None else require_problem(problem).model
-    if problem is not None and (part := outline.difference(problem)):
+    if problem is not None and (part := stored.outline.difference(require_problem(problem))):
         raise ProblemError(
             f"This problem differs in its `{part}` from the one that was solved for {path}. Pass that "
             "problem, or load the file without one."
         )
     own = {name: array for name, array in stored.arrays.items() if not name.startswith("returns_")}
-    found: Representation
-    if stored.kind == "grid":
-        from hjbkit.grid.tables import Tables
-
-        found = Tables.restore(own, outline.space, outline.sign, model)
-    elif stored.kind == "network":
-        from hjbkit.neural.trained import Trained
-
-        # A file cannot hold a given policy, and the greedy one is not it.
-        found = Trained.restore(own, outline, None if stored.evaluated else model, network)
-    else:
+    if stored.kind not in KINDS:
         raise ProblemError(f"{path} holds a {stored.kind!r} solution, which needs a newer hjbkit.")
-    solution = Solution(problem, found, stored.report, outline, stored.evaluated)
+    kind = pkgutil.resolve_name(KINDS[stored.kind])
+    solution = restored(problem, kind, own, network, stored.report, stored.outline, stored.evaluated)
     if stored.returns is None:
         return solution
     from hjbkit.returns.verb import restore

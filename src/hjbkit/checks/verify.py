@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
-from hjbkit.arrays import float64, on_all_cores
 from hjbkit.checks.earnings import GROUP, Outcome, Trial, time_scale_of
 from hjbkit.checks.sample import Sample
 from hjbkit.errors import ProblemError
@@ -18,6 +17,7 @@ from hjbkit.process.step import Event
 from hjbkit.process.stride import has_failed
 from hjbkit.progress import log
 from hjbkit.solution.solution import Solution
+from hjbkit.threads import long_call, on_all_cores
 
 TOLERANCE = 0.05
 PATHS, MOST_BATCHES = 4, 16
@@ -56,7 +56,7 @@ class Verdict:
         return self.ok
 
 
-@float64
+@long_call
 def verify(solution: Solution, *, tol: float = TOLERANCE, seed: int = 0) -> Verdict:
     """Hold the value against what its policy earns, and against the viscosity inequalities.
 

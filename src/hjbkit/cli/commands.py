@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import importlib
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,13 +65,9 @@ def solve(
             raise unknown_word("--solver", solver, SOLVERS)
         name, problem = find_problem(model, dim)
         settings = {"tol": tol, "points": points, "seed": seed, "seconds": seconds, "checkpoint": checkpoint}
-        chosen, shortfall = _solver(solver, problem, settings), None
+        chosen = _solver(solver, problem, settings)
         _make_folder(out)
-        with showing_progress(f"Solving {name}"):
-            try:
-                solution = hk.solve(problem, chosen)
-            except AccuracyError as error:
-                solution, shortfall = error.solution, error
+        solution, shortfall = _best_effort(f"Solving {name}", hk.solve, problem, chosen)
         print(solution.report)
         solution.save(out / f"{name}.nc")
         print(f"wrote {out / name}.nc")
@@ -139,13 +137,23 @@ def _draw(solution: "hk.Solution", out: Path, name: str) -> list[Path]:
 
 
 def _write_returns(solution: "hk.Solution", stem: Path, figures: bool) -> None:
-    with showing_progress("Finding the return's distribution"):
-        returns = hk.return_distribution(solution)
+    returns, shortfall = _best_effort("Finding the return's distribution", hk.return_distribution, solution)
     returns.save(f"{stem}.nc")
     print(returns.report, f"wrote {stem}.nc", sep="\n")
     if figures:
         _save_figure(returns.plot(), Path(f"{stem}.png"))
         print(f"wrote {stem}.png")
+    if shortfall:
+        raise shortfall
+
+
+def _best_effort(title: str, verb: Any, *arguments: Any) -> tuple[Any, AccuracyError | None]:
+    """A result that is not accurate enough is still written, before its error is raised."""
+    with showing_progress(title):
+        try:
+            return verb(*arguments), None
+        except AccuracyError as error:
+            return error.solution, error
 
 
 def _save_figure(figure: Any, path: Path) -> None:
@@ -162,3 +170,7 @@ def _errors_as_messages() -> Iterator[None]:
     except (Error, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from error
+    except KeyboardInterrupt:
+        typer.echo("interrupted", err=True)
+        sys.stdout.flush()
+        os._exit(130)  # without waiting for a compilation to end

@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from hjbkit.arrays import CORES, on_all_cores
 from hjbkit.errors import ConvergenceError, ProblemError
 from hjbkit.grid import kernels
 from hjbkit.grid.chain import QUIT, Chain, Plan
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import window_spread
 from hjbkit.grid.linear import Inverse
+from hjbkit.threads import CORES, on_all_cores
 
 ROUNDS = 200
 HOPELESS = 3e3

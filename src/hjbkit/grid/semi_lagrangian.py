@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import MANY_LANES, Array, hot_loop, on_all_cores
+from hjbkit.arrays import MANY_LANES, Array, hot_loop
 from hjbkit.grid import kernels
 from hjbkit.grid.chain import Chain
 from hjbkit.grid.lattice import Lattice
@@ -18,6 +18,7 @@ from hjbkit.problem.space import State
 from hjbkit.process import step
 from hjbkit.process.holds import Schedule, hold, worth
 from hjbkit.process.scales import Scales
+from hjbkit.threads import on_all_cores
 
 
 class Lanes(NamedTuple):

@@ -16,8 +16,9 @@ from hjbkit.grid.lookahead import Lookahead
 from hjbkit.grid.policy_table import PolicyTable
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import probe, tabulate
-from hjbkit.problem.space import Space, State
+from hjbkit.problem.space import State
 from hjbkit.process.scales import scales
+from hjbkit.solution.outline import Outline
 from hjbkit.solution.representation import Variables, apply_law
 
 REGIONS = ["target", "obstacle"]
@@ -27,6 +28,7 @@ REGIONS = ["target", "obstacle"]
 class Tables:
     kind = "grid"
     knows_policy = True
+    network = None
 
     model: Model | None
     surface: Surface
@@ -140,8 +142,9 @@ class Tables:
 
     @classmethod
     def restore(
-        cls, stored: dict[str, np.ndarray], space: Space, sign: float, model: Model | None
+        cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any
     ) -> "Tables":
+        space, sign = outline.space, outline.sign
         lattice = Lattice(
             space, stored["cells"][:, None].astype(int), stored["padding"][..., None].astype(int)
         )

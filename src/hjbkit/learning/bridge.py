@@ -29,7 +29,7 @@ class Bridge:
         self.controls: Choices | Box
         if isinstance(self.actions, spaces.Discrete):
             self.controls = Choices(self.actions.start + np.arange(self.actions.n))
-        elif isinstance(self.actions, spaces.Box) and self.actions.dtype.kind == "f":  # type: ignore[union-attr]
+        elif isinstance(self.actions, spaces.Box) and self.actions.dtype.kind == "f":
             self.controls = Box(self.actions.low.ravel(), self.actions.high.ravel())
         else:
             raise ProblemError(f"The action space must be Discrete or a Box of floats, not {self.actions}.")

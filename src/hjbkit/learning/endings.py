@@ -72,7 +72,8 @@ def find_endings(space: Space, log: Log, room: int = 0) -> Endings:
             faces[axis, side] = "reflect"
 
     beyond = np.array([final < edges[0], final > edges[1]]).swapaxes(1, 2) & ~wraps[:, None]
-    search, left, balls = None, np.ones(len(final), bool), []
+    balls: list[Ball] = []
+    search, left = None, np.ones(len(final), bool)
     if not beyond.any(axis=(0, 1)).all():
         search = _BallSearch(live, final, final - start[log.ended], wraps)
     while left.any() and len(balls) < MOST_BALLS:

@@ -77,7 +77,7 @@ class Environment(gymnasium.Env):
         if len(start.t) != 1:
             raise ProblemError(f"An episode starts from one state, not from {len(start.t)}.")
         self._row = np.hstack([space.to_user(start.y)[:, 0], start.t, start.regime, 0, 0])
-        self._chance, self._steps = (random.integers(2**52), random.random()), 0
+        self._chance, self._steps = (float(random.integers(2**52)), random.random()), 0
         self._held: tuple[float, ...] | None = None
         self._ahead: list[np.ndarray] = []
         self._run = 1
@@ -86,7 +86,7 @@ class Environment(gymnasium.Env):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._row is None:
             raise gymnasium.error.ResetNeeded(
-                "Call `reset` before the first step and after an episode has ended."
+                "Call `reset` before the first step and after an episode has terminated."
             )
         held = self._read(action)
         if held != self._held or not self._ahead:

@@ -22,7 +22,9 @@ from hjbkit.problem.objective import Maximize
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.space import Space, static
 
-LEAST_ROWS = 20
+LEAST_ROWS = 30
+PATIENCE = 0.05
+"""The discount per window crossing that stands in for none."""
 HAZARD = 3.0, 20.0
 LEASH = 0.1
 """Past the box of the data, a made-up drift turns paths back within about twice this many window widths."""
@@ -68,6 +70,8 @@ class Estimate:
         """The unknown is as bad as the worst that was seen."""
         worst, _, spread, hazard = self._stakes(discount_rate)
         fate = min(self.motion.running.bounds[0, 0], discount_rate * worst)
+        if not discount_rate:  # then only a cost makes slow motion bad
+            fate -= PATIENCE * spread / self.motion.crossing_time(self.frame)
         unseen = np.where(self.payoffs.counts > 0, 0, worst - spread / 10)
         return dataclasses.replace(self, attitude=Attitude(hazard, np.full(2, fate), unseen))
 
@@ -84,7 +88,7 @@ class Estimate:
     def _stakes(self, discount_rate: float) -> tuple[float, float, float, float]:
         """Bounds on the value, a size for it, and a hazard that strikes within part of a window crossing."""
         crossing = self.motion.crossing_time(self.frame)
-        rate, seen = discount_rate or 0.05 / crossing, self.payoffs.counts > 0
+        rate, seen = discount_rate or PATIENCE / crossing, self.payoffs.counts > 0
         values = np.append(self.motion.running.bounds / rate, self.payoffs.mean.bounds[:, seen])
         spread = np.ptp(values) + self.payoffs.spreads.max()
         spread = spread if spread > 1e-3 * np.abs(values).max() else np.abs(values).max() or 1.0
@@ -115,19 +119,19 @@ class Estimate:
 
 def usable(space: Space, log: Log) -> Log:
     near = log.take(within_reach(space, log.y))
-    _require_rows(near)
+    _require_rows(near.take(~near.ended), LEAST_ROWS)
     return near.joined(space)
 
 
 def _coefficients(frame: Frame, endings: Endings, log: Log, like: Estimate | None) -> tuple[Motion, Payoffs]:
     free = log.take(~log.ended & ~log.walled(frame.span))
-    _require_rows(free)
-    motion = fit_motion(frame, free, endings.clearance, like and like.motion)
-    return motion, fit_payoffs(frame, endings, motion, log.take(log.ended), like and like.payoffs)
+    _require_rows(free, 5)
+    motion = fit_motion(frame, free, endings.clearance, like.motion if like else None)
+    return motion, fit_payoffs(frame, endings, motion, log.take(log.ended), like.payoffs if like else None)
 
 
-def _require_rows(log: Log) -> None:
-    if len(log.dt) < LEAST_ROWS:
+def _require_rows(log: Log, least: int) -> None:
+    if len(log.dt) < least:
         raise ProblemError(
             f"Only {len(log.dt)} transitions start in or near the window of `states` and go on freely, and "
             f"{LEAST_ROWS} are the least that can be fitted. Give more, or check the axes' bounds and order."

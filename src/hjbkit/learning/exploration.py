@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -98,12 +97,12 @@ class Explorer:
         ]
         controls = self.bridge.controls
         if self.range is not None:
-            levels = np.linspace(*self.range, LEVELS[self.range.shape[1] - 1])
+            levels = np.linspace(self.range[0], self.range[1], LEVELS[self.range.shape[1] - 1])
             controls = Choices(list(itertools.product(*levels.T)))
         problem = estimate.hopeful(rate, daring).problem(axes, controls, rate)
         count = POINTS[space.dim - 1]
         policy = solve(problem, Grid(points=count)).policy
-        y = np.array(np.meshgrid(*np.linspace(*box[..., 0], count).T, indexing="ij"))
+        y = np.mgrid[tuple(slice(low, high, count * 1j) for low, high in box[..., 0].T)]
         table = policy.tabulated(np.moveaxis(problem.space.to_user(y), 0, -1)).reshape(*y.shape[1:], -1)
         return Plan(box[0, :, 0], (count - 1) / np.ptp(box[..., 0], axis=0), table, crossing)
 
@@ -136,14 +135,14 @@ class Explorer:
     def _hold(self, u: np.ndarray, steps: int, until: int) -> None:
         """Apply one control for some steps, or to the end of the episode."""
         action, state = self.bridge.action(u if self.range is not None else u[0]), self.bridge.state
-        first, over = self.count, False
-        while self.count < min(first + steps, until) and not over:
+        last, over = min(self.count + steps, until), False
+        self.u[self.count : last] = np.ravel(action)
+        while self.count < last and not over:
             observation, reward, terminated, truncated, _ = self.env.step(action)
             row, after = self.count, state(observation)
             self.x[row], self.next_x[row], self.reward[row] = self._state, after, np.asarray(reward).item()
             self.terminated[row], self._state, self.count = terminated, after, row + 1
             over = terminated or truncated
-        self.u[first : self.count] = np.ravel(action)
         near = all(low <= x <= high for low, high, x in zip(*self._reach, self._state.tolist(), strict=True))
-        if over or not (near and math.isfinite(self._state.sum())):
+        if over or not near:
             self._state = state(self.env.reset()[0])

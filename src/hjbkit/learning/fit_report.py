@@ -46,7 +46,7 @@ class FitReport:
     def is_thin(self, x: Any) -> np.ndarray:
         """Whether no control is backed by data at the states `x`, whose values are then no estimates."""
         state, shape, _ = read(self._space, np.inf, x, 0.0, 0, past_open=True)
-        return _untried(self._estimate, state.y).all(axis=0).reshape(shape)
+        return np.reshape(_untried(self._estimate, state.y).all(axis=0), shape)
 
     def __str__(self) -> str:
         def listed(numbers: dict[str, float], form: str) -> str:
@@ -71,7 +71,7 @@ def report_on(space: Space, log: Log, estimate: Estimate, first: Estimate, unsee
     """`first` was fitted without the transitions `unseen`, and `estimate` to the whole `log`."""
     frame, motion, going = first.frame, first.motion, unseen.take(~unseen.ended)
     going = going.take(slice(None, None, 1 + len(going.dt) // MOST_SCORED))
-    ordinary = is_ordinary(going, going.move - forecast(frame, motion.drift, going).move)
+    ordinary = is_ordinary(frame, going, going.move - forecast(frame, motion.drift, going).move)
     ordinary &= ~going.walled(frame.span)
     going = going.take(ordinary)
     expected = forecast(frame, motion.drift, going)

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError
 from hjbkit.learning.estimate import Estimate, usable
 from hjbkit.learning.fit_report import FitReport, report_on
-from hjbkit.learning.frame import LABELS
+from hjbkit.learning.frame import LABELS, within_reach
 from hjbkit.learning.logs import Log, read_log
 from hjbkit.learning.payoffs import nearest_end
 from hjbkit.learning.regression import Design
@@ -21,6 +20,7 @@ from hjbkit.problem.controls import FEW_CONTROLS, Ball, Box, Choices
 from hjbkit.problem.objective import Maximize
 from hjbkit.problem.problem import Problem, require_controls, require_states
 from hjbkit.problem.space import Space
+from hjbkit.threads import long_call
 
 MOST_STATES, MOST_CHOICES = 10, LABELS
 
@@ -31,7 +31,7 @@ class Identified:
     report: FitReport
 
 
-@float64
+@long_call
 def identify(
     transitions: Any, *, states: Sequence[Axis], controls: Choices | Box | Ball | None, discount_rate: float
 ) -> Identified:
@@ -60,7 +60,7 @@ def identified(
     used = usable(space, log)
     estimate = Estimate.of(space, controls, used, like).cautious(discount_rate)
     _require_independent_controls(estimate, log)
-    _require_placed_endings(estimate, log)
+    _require_placed_endings(estimate, log, np.flatnonzero(log.ended & within_reach(space, log.y)))
     unseen = used.folds(5) == 2
     first = Estimate.of(space, controls, used.take(~unseen), like)
     report = report_on(space, log, estimate, first, used.take(unseen))
@@ -90,7 +90,7 @@ def _tried(controls: Any, log: Log) -> Any:
     sides, seen = (controls.low, controls.high), (log.u.min(axis=1), log.u.max(axis=1))
     scalar = len(log.u) == 1 and not any(map(np.ndim, sides))
     fixed = [side if not callable(side) else sign * np.inf for sign, side in zip((-1, 1), sides, strict=True)]
-    bounds = (np.clip(bound, *fixed).reshape(() if scalar else -1) for bound in seen)
+    bounds = (bound.clip(*fixed).reshape(() if scalar else -1) for bound in seen)
     return Box(*(side if callable(side) else bound for side, bound in zip(sides, bounds, strict=True)))
 
 
@@ -110,8 +110,7 @@ def _require_independent_controls(estimate: Estimate, log: Log) -> None:
             )
 
 
-def _require_placed_endings(estimate: Estimate, log: Log) -> None:
-    rows = np.flatnonzero(log.ended)
+def _require_placed_endings(estimate: Estimate, log: Log, rows: np.ndarray) -> None:
     strays = rows[nearest_end(estimate.endings, log.next_y[:, rows]) < 0]
     if len(strays) > max(4, len(rows) / 3):
         raise ProblemError(

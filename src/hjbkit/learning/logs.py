@@ -59,7 +59,7 @@ class Log(NamedTuple):
 
     def folds(self, count: int) -> np.ndarray:
         """Each row's fold. Runs of rows stay together, since neighbours in time are no test of each other."""
-        return np.arange(len(self.dt)) * BLOCKS // len(self.dt) % count
+        return np.arange(len(self.dt)) * min(BLOCKS, len(self.dt)) // len(self.dt) % count
 
 
 def read_log(transitions: Any, space: Space, controls: Choices | Box | Ball | None) -> Log:
@@ -106,7 +106,7 @@ def _controls(table: "_Table", controls: Choices | Box | Ball | None, rows: int)
     if isinstance(controls, Choices):
         chosen = _choices(table, names, u, controls.values.reshape(len(controls.values), -1))
         if len(controls.values) > 1:
-            _require_varied(table, names, u.T.squeeze(), chosen)
+            _require_varied(table, names, _by_row(u), chosen)
         return chosen[None]
     if isinstance(controls, Ball):
         inside = np.linalg.norm(u, axis=0) <= controls.radius * (1 + ROUNDING)
@@ -126,8 +126,12 @@ def _choices(table: "_Table", name: str, u: np.ndarray, values: np.ndarray) -> n
 
     miss, chosen = KDTree(values).query(u.T)
     known = miss <= ROUNDING * np.abs(values).max()
-    table.require(name, u.T.squeeze(), known, f"the `Choices` are {values.squeeze().tolist()!r:.80}")
+    table.require(name, _by_row(u), known, f"the `Choices` are {values.squeeze().tolist()!r:.80}")
     return chosen.astype(float)
+
+
+def _by_row(u: np.ndarray) -> np.ndarray:
+    return u[0] if len(u) == 1 else u.T
 
 
 def _require_varied(table: "_Table", name: str, shown: np.ndarray, column: np.ndarray) -> None:
@@ -169,6 +173,8 @@ class _Table:
         by_axis = [[f"{start}{axis}" for axis in axes] for start in (prefix, f"{field}_")]
         numbered = [name for name in self.fields if re.fullmatch(rf"{field}[_\[.]?\d+]?", name)]
         numbered.sort(key=lambda name: int(re.findall(r"\d+", name)[-1]))
+        if not set(axes).isdisjoint(("u", "reward", "dt", "terminated")):
+            del by_axis[0]
         for names in (*by_axis, [field], numbered):
             if names and all(name in self.fields for name in names):
                 return {key: column for name in names for key, column in self._numbers(name).items()}
@@ -204,8 +210,11 @@ class _Table:
 
     def _numbers(self, name: str) -> dict[str, np.ndarray]:
         given = self.fields[name]
+        kind = getattr(getattr(given, "dtype", None), "kind", None)
+        if kind == "M":
+            raise ProblemError(f"Column {name!r} holds dates, from {self.row(0)} on. Give numbers.")
         try:
-            array = np.array(given, dtype=float, ndmin=1)
+            array = np.array(given / np.timedelta64(1, "s") if kind == "m" else given, dtype=float, ndmin=1)
         except (TypeError, ValueError):
             array = self._row_by_row(name, list(given))
         parts = array.reshape(len(array), int(np.prod(array.shape[1:]))).T

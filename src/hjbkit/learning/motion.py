@@ -72,13 +72,11 @@ def fit_motion(frame: Frame, log: Log, clearance: Callable[..., np.ndarray], lik
     for number in range(PASSES):
         design, precision = fitter.design(middle, log.u), PRECISION * (1 if number else 10)
         starts = [fit.terms for fit in fits] if number > 1 else [()] * frame.dim
-        fits = [
-            design.fit(*each, precision, start) for *each, start in zip(target, weights, starts, strict=True)
-        ]
+        fits = [design.fit(target[k], weights[k], precision, starts[k]) for k in range(frame.dim)]
         drift = fitter.separable("drift", [_widened(fit, 1) for fit in fits])
         expected = forecast(frame, drift, log)
         miss = log.move - expected.move
-        trusted = ordinary = is_ordinary(log, miss)
+        trusted = ordinary = is_ordinary(frame, log, miss)
         if variance is not None:
             trusted = ordinary & _clear_of_ends(log, expected, variance(frame.place(log.y, log.u)), clearance)
         variance, mixing = _noise(fitter, drift, log.take(trusted), expected.take(trusted))
@@ -107,11 +105,24 @@ class _Fitter:
         return Separable.of(self.shapes, fits, earlier.room if earlier else 0)
 
 
-def is_ordinary(log: Log, miss: np.ndarray) -> np.ndarray:
-    """False for the rare jumps that no diffusion makes, such as impacts and faulty readings."""
+def is_ordinary(frame: Frame, log: Log, miss: np.ndarray) -> np.ndarray:
+    """False for jumps, such as impacts and faulty readings: misses far beyond most, and beyond their neighbours'."""
     size = np.abs(miss) / np.sqrt(log.dt)
     usual = np.quantile(size[:, _some(log)], 0.95, axis=1) + 10 * PRECISION * _rms(log.move / np.sqrt(log.dt))
-    return (size <= 6 * usual[:, None]).all(axis=0)
+    ordinary = (size <= 6 * usual[:, None]).all(axis=0)
+    if not ordinary.all():
+        points = _points(frame, log)
+        around = KDTree(points, balanced_tree=False).query(points[~ordinary], k=min(12, len(points)), eps=1)[
+            1
+        ]
+        local = np.maximum(2 * np.median(size[:, around], axis=2), usual[:, None])
+        ordinary[~ordinary] = (size[:, ~ordinary] <= 6 * local).all(axis=0)
+    return ordinary
+
+
+def _points(frame: Frame, log: Log) -> np.ndarray:
+    """(rows, inputs), with different choices far apart."""
+    return frame.place(log.y, log.u).T * np.where(np.array(frame.kinds) == "label", 100, 1)
 
 
 def _clear_of_ends(
@@ -157,13 +168,7 @@ def _is_noise(frame: Frame, log: Log, miss: np.ndarray) -> np.ndarray:
     if not noisy.any():
         return noisy
     rows = _some(log, 10 * SAMPLE)
-    points, kicks = (
-        (
-            frame.place(log.y[:, rows], log.u[:, rows]).T
-            * [1 + 99 * (kind == "label") for kind in frame.kinds]
-        ),
-        (miss / np.sqrt(log.dt))[:, rows],
-    )
+    points, kicks = _points(frame, log.take(rows)), (miss / np.sqrt(log.dt))[:, rows]
     asked = slice(None, None, 1 + len(points) // SAMPLE)
     neighbour = KDTree(points).query(points[asked], k=2)[1][:, 1]
     own = np.mean((kicks[:, asked] - kicks[:, neighbour]) ** 2, axis=1) > np.mean(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.arrays import float64, is_traced
+from hjbkit.arrays import is_traced
 from hjbkit.errors import AccuracyError, Error, ProblemError
 from hjbkit.grid.solver import MOST_STATES, Grid
 from hjbkit.grid.tables import Tables
@@ -28,6 +28,7 @@ from hjbkit.progress import log, showing_progress
 from hjbkit.solution.queries import Policy
 from hjbkit.solution.solution import Solution
 from hjbkit.solving.verbs import solve
+from hjbkit.threads import long_call
 
 LEAST_STEPS, MOST_STEPS = 100, 10**8
 BOLD, MILD = 1.0, 0.01
@@ -72,6 +73,10 @@ class LearnedSolution(Solution):
             space.to_user(side)[:, 0].clip(np.where(space.logs, 1e-300, -np.inf)) for side in space.walls
         ]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        plain = Solution(self.problem, self.representation, self.report, self.outline)
+        return LearnedSolution, (plain, self._bridge, self.fit, self.transitions)
+
     def act(self, observation: Any) -> Any:
         """The action for one observation."""
         return self.policy(self._bridge.state(observation).clip(*self._walls))
@@ -106,7 +111,7 @@ def learn(
             like = _explore(explorer, states, rate, steps)
             log.info("solving the learned model")
             return _solved(explorer, states, rate, like, began)
-        except Error as error:
+        except BaseException as error:
             error.transitions = explorer.transitions  # type: ignore[attr-defined]
             error.add_note("This error's `.transitions` hold the experience so far.")
             raise
@@ -145,7 +150,7 @@ def _explore(explorer: Explorer, states: Sequence[Axis], rate: float, steps: int
     return estimate
 
 
-@float64
+@long_call
 def _solved(
     explorer: Explorer, states: Sequence[Axis], rate: float, like: Estimate | None, began: float
 ) -> LearnedSolution:
@@ -158,7 +163,12 @@ def _solved(
     )
     tables, space = solution.representation, found.problem.space
     assert isinstance(tables, Tables)
-    doubt = _doubt(found.problem, estimate, usable(space, seen), tables)
+    try:
+        doubt = _doubt(found.problem, estimate, usable(space, seen), tables)
+    except Error:  # a part of the experience gives no model, so nothing is known of the error
+        doubt = np.full(
+            tables.lattice.size, np.ptp(tables.surface.values[np.isfinite(tables.surface.values)])
+        )
     sample = space.in_all_regimes(space.sample(1024))
     values, doubts = tables.value(sample), tables.lattice.interpolate(doubt, sample.y)
     finite = np.isfinite(values)

@@ -1,6 +1,5 @@
 """Weighted least squares with as few terms as the data call for."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from scipy import sparse
 from hjbkit.learning.frame import LABELS
 from hjbkit.learning.splines import KNOTS, Fit, Shapes, Term, stencil
 
-MOST_ROWS, COARSEST_BINS = 20_000, 16
+MOST_ROWS, COARSEST_BINS = 20_000, 10
 MOST_TERMS, SHORTLIST, MOST_ROUNDS = 64, 96, 12
 EVIDENCE = 6.0
 """The squared t-statistic that the plainest term needs. Others need their shapes' cost on top."""
@@ -28,7 +27,8 @@ class Design:
         """Stops at a misfit of `precision` times the target's size. The bounds are those of the fitted values."""
         mass = np.bincount(self.bins, weight)
         used = np.flatnonzero(mass)
-        used = used[:: math.ceil(len(used) / (2 * MOST_ROWS))]
+        if len(used) > 3 * MOST_ROWS:
+            used = np.random.default_rng(0).choice(used, 3 * MOST_ROWS, replace=False)
 
         def pooled(rows: np.ndarray) -> np.ndarray:
             return np.bincount(self.bins, weight * rows)[used] / mass[used]
@@ -75,7 +75,8 @@ class _Search:
         self._factors: dict[tuple[int, int], np.ndarray] = {}
 
     def run(self, start: Sequence[Term]) -> Fit:
-        terms, seen = self._pruned(list(start or [self.constant])), set()
+        terms = self._pruned(list(start or [self.constant]))
+        seen: set[frozenset[Term]] = set()
         while len(seen) < MOST_ROUNDS and frozenset(terms) not in seen:
             seen.add(frozenset(terms))
             terms = self._pruned(self._grown(terms))
@@ -87,7 +88,7 @@ class _Search:
     def _columns(self, terms: Sequence[Term]) -> np.ndarray:
         columns = np.tile(self.root, (len(terms), 1))
         for column, term in zip(columns, terms, strict=True):
-            for k in np.flatnonzero(term):
+            for k in np.flatnonzero(term).tolist():
                 if (k, term[k]) not in self._factors:
                     self._factors[k, term[k]] = self.splines[k] @ self.shapes[k].table[term[k]]
                 column *= self._factors[k, term[k]]

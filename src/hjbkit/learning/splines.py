@@ -115,7 +115,7 @@ class Separable:
         index += (KNOTS + 2) * np.arange(len(shares), dtype=np.int32)[:, None]
         coefficients = self.tables.reshape(-1, self.room).take(index, axis=0, mode="clip")
         # Written out, as XLA's own sums and products over short axes are several times slower.
-        factors = sum(weights[..., k, None] * coefficients[..., k, :] for k in range(3))
+        factors: Array = sum(weights[..., k, None] * coefficients[..., k, :] for k in range(3))
         products = math.prod(factors[..., k, :] for k in range(len(shares)))
         return xp.clip(products @ self.owners, self.bounds[0], self.bounds[1]).T
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from hjbkit.arrays import Array, hot_loop, total
+from hjbkit.devices import spread
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.soap import soap
 from hjbkit.neural.targets import Lessons
@@ -71,7 +72,7 @@ def fit(
         carry: tuple[list[Array], Learner], batch: Array
     ) -> tuple[tuple[list[Array], Learner], Array]:
         mean, (weights, moments) = carry
-        taken = jax.tree.map(lambda field: field[batch].T, by_state)
+        taken = spread(jax.tree.map(lambda field: field[batch].T, by_state))
         value, gradients = jax.value_and_grad(lambda w: loss(replace(critic, weights=w), taken))(weights)
         directions, moments = OPTIMISER.update(gradients, moments)
         weights = moved(weights, -rate, directions)

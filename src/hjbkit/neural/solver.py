@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.arrays import CORES, in_background
 from hjbkit.checks.verify import TOLERANCE, Verdict, rehearse
 from hjbkit.errors import AccuracyError, ConvergenceError, ProblemError
 from hjbkit.neural.checkpoint import Checkpoint
@@ -28,6 +27,7 @@ from hjbkit.process.concavity import with_fastest_search
 from hjbkit.process.scales import scales
 from hjbkit.progress import showing_progress
 from hjbkit.solution.solution import Solution
+from hjbkit.threads import CORES, in_background
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.arrays import Array, hot_loop, select, total
+from hjbkit.devices import spread
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.starts import fresh_starts, next_starts
 from hjbkit.problem.model import Model
@@ -54,7 +55,7 @@ def gather(
     critic: Critic, with_gradients: bool, starts: State, tempo: Tempo, idle_payoff: Array, key: Array
 ) -> tuple[Lessons, State]:
     """One round of lessons, and where the next starts. A running payoff below `idle_payoff` counts as none."""
-    model, lanes = critic.model, len(starts.t)
+    model, lanes, starts = critic.model, len(starts.t), spread(starts)
     start_key, probe_key, path_key = jax.random.split(key, 3)
 
     def forward(state: State, key: Array) -> tuple[State, _Row]:

@@ -84,8 +84,12 @@ class Trained(Critic):
         error = first + state.t / self.horizon * jnp.maximum(last - first, 0)
         return jnp.where(self.value(state) == -jnp.inf, 0, error)
 
+    @property
+    def network(self) -> Any:
+        return self.skeleton.network(jax.device_get(self.weights))
+
     def variables(self, sign: float) -> Variables:
-        built = type(self.skeleton.network(self.weights))
+        built = type(self.network)
         arrays = {f"weight{k}": weight for k, weight in enumerate(self.weights)} | self.units._asdict()
         arrays["architecture"] = np.int32(ARCHITECTURES.index(built) if built in ARCHITECTURES else 0)
         arrays["probe_outputs"] = self.signature()

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from hjbkit.arrays import Array, compiled
+from hjbkit.devices import collected
 from hjbkit.neural.champion import Champion
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.fitting import Learner, fit
@@ -94,7 +95,9 @@ class Training:
         schedule, model = progress.schedule, self.blank.model
         rounds, (key, *fit_keys) = schedule.rounds, _keys(self.seed, schedule.rounds)
         critic, tempo = self.critic(progress), self._tempo(progress)
-        lessons, ends = gather(critic, self.with_gradients, progress.ends, tempo, self.idle_payoff, key)
+        lessons, ends = collected(
+            gather(critic, self.with_gradients, progress.ends, tempo, self.idle_payoff, key)
+        )
 
         passes = 1
         if schedule.stage < 3 and (rounds % BLOCK == 0 or rounds in (1, 2, 4, 8)):
@@ -107,7 +110,9 @@ class Training:
         rate *= min(1, (10 / model.space.dim) ** 0.7) * min(1, (rounds + 1) / 4)
         for key in fit_keys[:passes]:
             span = schedule.between(0.5, 2) / passes
-            weights, learner, loss = fit(self.critic(progress), progress.learner, lessons, rate, span, key)
+            weights, learner, loss = collected(
+                fit(self.critic(progress), progress.learner, lessons, rate, span, key)
+            )
             progress = progress._replace(weights=weights, learner=learner)
         return progress._replace(ends=ends, schedule=schedule._replace(rounds=rounds + 1)), lessons, loss
 

@@ -1,11 +1,11 @@
 """The problem as the user states it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle
 import jax
 import numpy as np
 
@@ -44,6 +44,7 @@ class Problem(KnownKeywords):
     space: Space = field(init=False, repr=False)
     model: Model = field(init=False, repr=False)
     binder: Binder = field(init=False, repr=False)
+    _packed: bytes | str = field(init=False, repr=False)
 
     @float64
     def __post_init__(self) -> None:
@@ -59,6 +60,12 @@ class Problem(KnownKeywords):
         for name, value in (("model", jax.device_put(model)), ("binder", binder), ("space", binder.space)):
             object.__setattr__(self, name, value)
         require_defined(self.model, landmarks(self.model))
+        # Packed now, as the variables that a lambda reads may have moved on by the time that it is sent.
+        try:
+            packed: bytes | str = cloudpickle.dumps(self._arguments() | {"params": None})
+        except Exception as error:
+            packed = f"{type(error).__name__}: {error}"
+        object.__setattr__(self, "_packed", packed)
 
     def replace(self, **changes: Any) -> "Problem":
         """A variant. `discount_rate`, `gamma` and the payoffs may be named directly.
@@ -95,10 +102,19 @@ class Problem(KnownKeywords):
         return self.model.following(rules)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Problem, **self._arguments()), ()
+        if isinstance(self._packed, str):
+            raise ProblemError(
+                f"The problem's functions read something that cannot be sent ({self._packed}). Pass its numbers in "
+                "`params`."
+            )
+        return _unpacked, (self._packed, self.params)
 
     def _arguments(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+
+
+def _unpacked(packed: bytes, params: Any) -> Problem:
+    return Problem(**cloudpickle.loads(packed) | {"params": params})
 
 
 def require_states(states: Any) -> None:

@@ -41,7 +41,7 @@ def read(space: Space, horizon: float, x: Any, t: Any, regime: Any, past_open: b
         ) from None
     given = xp.stack([xp.broadcast_to(x[..., k], shape).reshape(-1) for k in range(space.dim)])
     y = space.from_user(given)
-    low, high = space.walls if past_open else np.where(space.faces("periodic"), space.walls, space.window)
+    low, high = space.walls if past_open else xp.where(space.faces("periodic"), space.walls, space.window)
     slack = ROUNDING * space.width
     inside = (y >= low - slack) & (y <= high + slack) & xp.isfinite(y)
     in_time = (t >= 0) & (t <= horizon * (1 + ROUNDING))

@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, chunks, float64, on_all_cores
+from hjbkit.arrays import Array, chunks
+from hjbkit.devices import devices
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_count, as_finite, as_positive
 from hjbkit.problem.model import Model
@@ -22,6 +23,7 @@ from hjbkit.problem.space import State
 from hjbkit.process.scales import scales
 from hjbkit.process.step import Event
 from hjbkit.process.walk import BLOCK, Clock, Walk, advance
+from hjbkit.threads import CORES, long_call, on_all_cores
 
 STEPS_PER_CROSSING = 600
 UNDISCOUNTED_CROSSINGS = 50
@@ -55,7 +57,7 @@ class Paths:
     """(paths, records)"""
 
 
-@float64
+@long_call
 def simulate(
     problem: Problem,
     policy: Any,
@@ -91,8 +93,11 @@ def simulate(
     capacity = max(2, min(MOST_RECORDS, MOST_RECORDED_NUMBERS // numbers)) if record else 0
     abandoned = threading.Event()
 
-    def run(chunk: tuple[np.ndarray, int]) -> tuple[Walk, "_Recorder"]:
-        lanes, used = chunk
+    jobs = chunks(count, _lanes(count))
+    copies = [jax.device_put(model, device) for device in devices()[: len(jobs)]]
+
+    def run(job: int) -> tuple[Walk, "_Recorder"]:
+        (lanes, used), placed = jobs[job], copies[job % len(copies)]
         generator, recorder = np.random.default_rng([seed, lanes[0]]), _Recorder(capacity)
         zero, filler = np.zeros(len(lanes)), Event.STOP.value * (np.arange(len(lanes)) >= used)
         walk = Walk(
@@ -102,9 +107,9 @@ def simulate(
             filler,
             generator.random(len(lanes)),
         )
-        key = jax.random.key(generator.integers(2**63))
+        walk, key = jax.device_put((walk, jax.random.key(generator.integers(2**63))), placed.sign.device)
         for first in itertools.count(0, BLOCK):
-            before, (walk, trail) = walk.total, advance(model, walk, clock, first, key)
+            before, (walk, trail) = walk.total, advance(placed, walk, clock, first, key)
             recorder.add(first, trail, used)
             if (
                 abandoned.is_set()
@@ -115,10 +120,7 @@ def simulate(
         return jax.tree.map(lambda field: np.asarray(field)[..., :used], walk), recorder
 
     try:
-        walks, recorders = zip(
-            *on_all_cores(run, chunks(count, 8 if count <= 32 else 256 if count < 4096 else 1024)),
-            strict=True,
-        )
+        walks, recorders = zip(*on_all_cores(run, range(len(jobs)), max(CORES, len(copies))), strict=True)
     finally:
         abandoned.set()
     walk = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *walks)
@@ -138,6 +140,13 @@ def simulate(
         regimes[0].T.astype(int),
     )
     return Paths(*[*outcomes, times, *map(per_path, trails)])
+
+
+def _lanes(count: int) -> int:
+    """Of each chunk of paths. An accelerator takes hardly longer for many than for few."""
+    if count >= 4096:
+        return 1024 if devices()[0].platform == "cpu" else 2**15
+    return 8 if count <= 32 else 256
 
 
 def _clock(model: Model, start: float, dt: float | None, duration: float | None) -> Clock:

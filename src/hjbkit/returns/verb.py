@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.arrays import float64
 from hjbkit.errors import AccuracyError, ProblemError
 from hjbkit.problem.arguments import as_positive
 from hjbkit.problem.model import Model
@@ -21,12 +20,13 @@ from hjbkit.returns.representations import Categorical, Quantiles
 from hjbkit.returns.table import Table
 from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
+from hjbkit.threads import long_call
 
 STATES = 256
 HOPELESS = 0.15
 
 
-@float64
+@long_call
 def return_distribution(
     solution: Solution, representation: Quantiles | Categorical | None = None, *, tol: float | None = None
 ) -> ReturnDistribution:

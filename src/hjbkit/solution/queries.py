@@ -1,5 +1,7 @@
 """From a user's states to a batch in normal form, and back."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, is_traced
+from hjbkit.arrays import Array, is_traced, quick_call
 from hjbkit.errors import ProblemError
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.reading import read
@@ -50,7 +52,18 @@ class Policy:
     representation: Representation
 
     def __call__(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
+        if (numbers := _one_state(self.outline, x, t, regime)) is not None:
+            u = self._at_one_state(numbers)
+            if not math.isnan(u[0]):  # else the long way says what is wrong
+                return u.reshape(self.outline.control_shape).copy()
         return ask(self.outline, self.representation.control, x, t, regime, self.outline.control_shape, True)
+
+    @functools.cached_property
+    def _at_one_state(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The checks and the law in one compiled call, for control loops."""
+        with jax.enable_x64(True):
+            law = self.representation.law
+        return quick_call(_control_at, (self.outline.space, np.float64(self.outline.horizon), law))
 
     def tabulated(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The control from the table alone, which is all that a file knows without the model."""
@@ -79,6 +92,23 @@ class Policy:
         return {
             name: jax.device_put(_Feedback(outline.space, law, uses)) for name, law in laws.items() if law
         }
+
+
+def _one_state(outline: Outline, x: Any, t: Any, regime: Any) -> np.ndarray | None:
+    """The state, the time and the regime in a row, if they are plain numbers for one state with a control."""
+    if isinstance(x, np.ndarray) or (isinstance(x, jax.Array) and not is_traced(x)):
+        x = x.tolist() if x.ndim < 2 and x.size == len(outline.states) else None
+    numbers = [*x, t, regime] if isinstance(x, list | tuple) else [x, t, regime]
+    plain = len(numbers) == len(outline.states) + 2 and all(
+        isinstance(n, float | int | np.integer) for n in numbers
+    )
+    return np.array(numbers, float) if plain and outline.control_shape != (0,) else None
+
+
+def _control_at(parts: tuple[Space, Array, Any], numbers: Array) -> Array:
+    space, horizon, law = parts
+    state, _, inside = read(space, horizon, numbers[:-2], numbers[-2], numbers[-1], past_open=True)
+    return jnp.where(inside, law(state), jnp.nan).reshape(-1)
 
 
 @jax.tree_util.register_dataclass

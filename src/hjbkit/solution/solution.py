@@ -123,6 +123,23 @@ class Solution:
 
         write(self, path)
 
+    def with_problem(self, problem: Problem | None) -> "Solution":
+        """As if saved, and loaded with the problem that was solved or without it."""
+        return restored(problem, *self.__reduce__()[1][1:])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        found: Any = self.representation
+        arrays = {name: array for name, (_, array) in found.variables(self.outline.sign).items()}
+        return restored, (
+            self.problem,
+            type(found),
+            arrays,
+            found.network,
+            self.report,
+            self.outline,
+            self.evaluated,
+        )
+
     def __repr__(self) -> str:
         names, report = ", ".join(self.outline.space.names), self.report
         return f"<hjbkit.Solution over {names}: {report.method}, error {report.error:.1e}>"
@@ -131,3 +148,19 @@ class Solution:
         if self.problem is None:
             raise ProblemError(f"`{need}` needs the model's code. Pass the problem: hk.load(path, problem).")
         return self.problem
+
+
+@float64
+def restored(
+    problem: Problem | None,
+    kind: Any,
+    arrays: dict[str, np.ndarray],
+    network: Any,
+    report: Report,
+    outline: Outline,
+    evaluated: bool,
+) -> Solution:
+    """From the arrays of a representation of this `kind`."""
+    # They cannot hold a given policy, and a network's greedy one is not it.
+    model = None if problem is None or (evaluated and kind.kind == "network") else problem.model
+    return Solution(problem, kind.restore(arrays, outline, model, network), report, outline, evaluated)

@@ -19,6 +19,7 @@ from hjbkit.problem.probing import describe
 from hjbkit.problem.space import State
 from hjbkit.solution.queries import ask
 from hjbkit.solution.solution import Solution
+from hjbkit.threads import long_call
 
 ANY_SHAPE = Wanted("a number or an array", lambda found: found)
 
@@ -75,7 +76,7 @@ def _apply(model: Model, state: State) -> Array:
     return model.call("f", state.y, model.feedback(state.y))
 
 
-@float64
+@long_call
 def stationary_distribution(solution: Solution) -> StationaryDistribution:
     """The long-run law under `solution.policy`. If that depends on the start, paths start all over the window."""
     if not isinstance(solution, Solution):

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
-from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError
 from hjbkit.grid.solver import MOST_STATES, Grid
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import landmarks, require_defined
 from hjbkit.problem.problem import Problem, require_problem
 from hjbkit.solution.solution import Solution
+from hjbkit.threads import long_call
 
 
 @runtime_checkable
@@ -17,13 +17,13 @@ class Solver(Protocol):
     def run(self, problem: Problem, model: Model) -> Solution: ...
 
 
-@float64
+@long_call
 def solve(problem: Problem, solver: Solver | None = None) -> Solution:
     """The optimal value function and policy: by default from `Grid` up to four states, and `Neural` above."""
     return _solver(require_problem(problem), solver).run(problem, problem.model)
 
 
-@float64
+@long_call
 def evaluate(problem: Problem, policy: Any, solver: Solver | None = None, *, stop: Any = None) -> Solution:
     """The value of a given policy: `solution.policy`, a model function of the state, or a constant.
 
@@ -42,9 +42,11 @@ def default_solver(problem: Problem) -> Callable[..., Solver]:
     return Neural
 
 
-def _solver(problem: Problem, solver: Any) -> Solver:
-    if solver is None:
-        return default_solver(problem)()
-    if isinstance(solver, type) or not isinstance(solver, Solver):
+def require_solver(solver: Any) -> None:
+    if solver is not None and (isinstance(solver, type) or not isinstance(solver, Solver)):
         raise ProblemError(f"`solver` must be a solver such as hk.Grid() or hk.Neural(), not {solver!r:.80}.")
-    return solver
+
+
+def _solver(problem: Problem, solver: Any) -> Solver:
+    require_solver(solver)
+    return solver or default_solver(problem)()

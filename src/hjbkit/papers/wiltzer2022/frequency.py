@@ -115,7 +115,7 @@ def against_frequency(seeds: int, seconds: float) -> Result:
                     )
                 runs.append([run(frequency, seconds, seed)[1:] for seed in range(seeds)])
             for axes, what, errors in zip(
-                pair[: 1 + (atoms != 1)], ("value", "law"), np.moveaxis(runs, 2, 0), strict=False
+                pair[: 1 + (atoms != 1)], ("value", "law"), np.array(runs).transpose(2, 0, 1), strict=False
             ):
                 axes.loglog(
                     FREQUENCIES, np.median(errors, axis=1), "o-", color=ink, markersize=4, label=learner
@@ -142,10 +142,11 @@ def _tuned(task: Task, atoms: int, frequency: float, seconds: float) -> Settings
 
     options: dict[str, tuple[float, ...]] = {
         "cells": (8, 16, 32, 64, 128, 256, 512),
-        "rate": (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
+        "rate": (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
         "decay": (0.0, 3.0, 30.0, 300.0),
-        "epsilon": (0.03, 0.1, 0.3, 1.0),
-        "start": (0.0, 1.0, 2.0),
+        "epsilon": (0.0, 0.01, 0.03, 0.1, 0.3, 1.0),
+        "start": (0.0, task.value.min(), task.value.mean(), task.value.max()),
+        "hold": (0.0, 0.1, 0.3),
     }
     best = Settings(atoms, 32, 0.1, 3.0, 0.1, 0.0)
     sizes = [best._replace(cells=cells, rate=rate) for cells in (8, 32, 128) for rate in options["rate"]]

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     decay: float  # by the end, the rate has fallen by the factor 1 + decay
     epsilon: float
     start: float  # of every entry, which may be optimistic
+    hold: float = 0.0  # the time for which a random action is kept up
 
 
 def train(world: World, settings: Settings, dt: float, steps: int, seed: int) -> np.ndarray:
@@ -37,12 +38,17 @@ def _train(
     atoms, cells, fade = settings.atoms, settings.cells, np.exp(-world.discount_rate * dt)
     table, targets = np.full((cells, 2, atoms), settings.start), np.empty(atoms)
     scale, x, age = cells * (1 - 1e-12) / (world.high - world.low), 0.0, np.inf
+    action, left = 0, 0.0
     for step in range(steps):
         if age >= world.episode:
             x, age = random.uniform(world.low, world.high), 0.0
         here = table[int((x - world.low) * scale)]
         lead = here[1].sum() - here[0].sum()
-        action = int(random.random() < 0.5 if lead == 0 or random.random() < settings.epsilon else lead > 0)
+        if left <= 0 and random.random() < settings.epsilon / max(1, settings.hold / dt):
+            left, action = settings.hold, int(random.random() < 0.5)
+        elif left <= 0:
+            action = int(random.random() < 0.5 if lead == 0 else lead > 0)
+        left -= dt
         x, reward, ended = _step(world, x, 2 * action - 1, dt, random)
         age = np.inf if ended else age + dt
         there = table[int((x - world.low) * scale)]

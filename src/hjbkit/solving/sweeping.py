@@ -1,0 +1,112 @@
+"""`sweep`: many problems, here or on any executor."""
+
+import contextlib
+import functools
+import multiprocessing.connection
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cloudpickle
+import jax
+import numpy as np
+
+from hjbkit.errors import AccuracyError, Error, ProblemError
+from hjbkit.problem.problem import Problem, require_problem
+from hjbkit.progress import log
+from hjbkit.solution.solution import Solution
+from hjbkit.solving.verbs import Solver, require_solver, solve
+
+_IMPORTED_BY = os.getpid()
+
+
+def sweep(
+    problems: Iterable[Problem], solver: Solver | None = None, *, executor: Any = None
+) -> list[Solution | Error]:
+    """Solve each problem. One that fails leaves an `hk.Error` in its place, which names its parameters.
+
+    `executor` is any of `concurrent.futures`, or a Dask client. Without one, they are solved here in turn.
+    """
+    if not isinstance(problems, Iterable):
+        raise ProblemError(f"`problems` must be a list of hk.Problem, not a {type(problems).__name__}.")
+    problems, futures = [require_problem(problem) for problem in problems], []
+    require_solver(solver)
+    if getattr(solver, "checkpoint", None) is not None:
+        raise ProblemError("One `checkpoint` cannot serve many problems. Leave it out of a sweep.")
+    if not (executor is None or (hasattr(executor, "submit") and not isinstance(executor, type))):
+        raise ProblemError(f"`executor` must be a running executor or a Dask client, not {executor!r:.80}.")
+
+    def begin(problem: Problem) -> Callable[[], Solution | Error]:
+        if executor is None:
+            return functools.partial(solve, problem, solver)
+        futures.append(future := executor.submit(_work, cloudpickle.dumps((problem, solver))))
+        return lambda: _attached(pickle.loads(future.result()), problem)
+
+    try:
+        begun, results = [_outcome(begin, problem) for problem in problems], []
+        for k, (problem, finish) in enumerate(zip(problems, begun, strict=True)):
+            result = finish if isinstance(finish, Error) else _outcome(finish)
+            results.append(_labelled(result, k, problem) if isinstance(result, Error) else result)
+            log.info("problem %d of %d", k + 1, len(problems))
+        return results
+    except KeyboardInterrupt:
+        for future in futures:
+            future.cancel()
+        raise
+
+
+def _outcome(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Error as error:
+        return error
+    except Exception as cause:  # such as a worker that ran out of memory
+        failure = Error(f"{type(cause).__name__}: {cause}")
+        failure.__cause__ = cause
+        return failure
+
+
+def _labelled(error: Error, index: int, problem: Problem) -> Error:
+    def brief(leaf: Any) -> Any:
+        return leaf.tolist() if np.size(leaf) <= 8 else f"array of shape {leaf.shape}"
+
+    params = "" if problem.params is None else f"params={jax.tree.map(brief, problem.params)!r:.500} and "
+    error.args = (f"Problem {index}, with {params}discount_rate={problem.objective.rate:g}: {error}",)
+    error.params = problem.params  # type: ignore[attr-defined]
+    return error
+
+
+def _attached(result: Any, problem: Problem | None) -> Any:
+    """A solution travels without its problem, which the sender has."""
+    if isinstance(result, AccuracyError):
+        result.solution = _attached(result.solution, problem)
+    return result.with_problem(problem) if isinstance(result, Solution) else result
+
+
+def _work(job: bytes) -> bytes:
+    if os.getpid() != _IMPORTED_BY:  # a forked copy of JAX has lost its threads, and would hang
+        _fresh_process().send_bytes(job)
+        return _fresh_process().recv_bytes()
+    return cloudpickle.dumps(_attached(_outcome(lambda: solve(*pickle.loads(job))), None))
+
+
+@functools.cache
+def _fresh_process() -> multiprocessing.connection.Connection:
+    """Not by `multiprocessing`, which would run the user's script again."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m._serve({theirs.fileno()})"
+        subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
+    return ours
+
+
+def _serve(handle: int) -> None:
+    with (
+        multiprocessing.connection.Connection(handle) as pipe,
+        contextlib.suppress(EOFError, ConnectionError),
+    ):
+        while True:
+            pipe.send_bytes(_work(pipe.recv_bytes()))
