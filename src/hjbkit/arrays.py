@@ -47,18 +47,28 @@ def hot_loop(function: Callable[..., T], **settings: Any) -> Callable[..., T]:
 
 
 def compiled(function: Callable[..., T], **settings: Any) -> Callable[..., T]:
-    """`jax.jit` for other outermost calls. It compiles in about half the time, and runs up to a third slower."""
-    return jax.jit(function, compiler_options=_FAST_TO_RUN | _QUICK_TO_COMPILE, **settings)
+    """`jax.jit` that compiles in about half the time, for code that runs up to a third slower."""
+    nested = jax.jit(function, **settings)  # only the outermost call may have options
+    outermost = jax.jit(function, compiler_options=_FAST_TO_RUN | _QUICK_TO_COMPILE, **settings)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> T:
+        if is_traced(*jax.tree.leaves(arguments)):
+            return nested(*arguments)
+        with jax.core.eval_context():
+            return outermost(*arguments)
+
+    return call
 
 
 def quick_call(function: Callable[[Any, Array], Array], constants: Any) -> Callable[[np.ndarray], np.ndarray]:
     """`function(constants, vector)` in float64, for calls so small that passing the arguments is most of the work."""
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), jax.core.eval_context():
         leaves, tree = jax.tree.flatten(jax.device_put(constants))
     flat = _flat(function, tree)
 
     def call(vector: np.ndarray) -> np.ndarray:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.core.eval_context():
             return np.asarray(flat(vector, *leaves))
 
     return call
@@ -66,7 +76,8 @@ def quick_call(function: Callable[[Any, Array], Array], constants: Any) -> Calla
 
 @functools.lru_cache(maxsize=64)
 def _flat(function: Callable[[Any, Array], Array], tree: Any) -> Callable[..., Array]:
-    return compiled(lambda vector, *leaves: function(tree.unflatten(leaves), vector))
+    options = _FAST_TO_RUN | _QUICK_TO_COMPILE
+    return jax.jit(lambda vector, *leaves: function(tree.unflatten(leaves), vector), compiler_options=options)
 
 
 def is_traced(*arrays: Array) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from hjbkit.arrays import Array, compiled, hot_loop, select
 from hjbkit.problem.model import Model
 from hjbkit.problem.probing import scattered
+from hjbkit.problem.program import reusing_code
 from hjbkit.problem.space import State
 from hjbkit.process import step
 from hjbkit.process.guided import Tempo, advance, pace, typical_time
@@ -164,10 +165,10 @@ _compiled = functools.cache(hot_loop)
 
 
 def compiled_for(found: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A network's weights are arguments, so that its code is compiled once. A grid's tables are constants."""
+    """A network is a pytree, which spares tracing it again. A grid's tables are not."""
     if isinstance(found, Smooth):
         return functools.partial(_compiled(function), found)
-    return hot_loop(functools.partial(function, found))
+    return reusing_code(functools.partial(function, found))
 
 
 def time_scale_of(model: Model, found: Any) -> float:

@@ -39,13 +39,13 @@ def choose(
     model: Model, crossing_time: float, fenced: bool, question: Question
 ) -> tuple[Coefficients, np.ndarray]:
     """Also gives where the control runs off to infinity. `fenced` is false if nothing is ever blocked."""
-    compiled = functools.partial(_choose, model, np.float64(crossing_time), fenced)
+    answer_to = functools.partial(_choose, model, np.float64(crossing_time), fenced)
     lanes = 128 if model.space.dim == 1 else 1024
     if len(question.friction) <= lanes or not (model.continuous and question.blocked.any()):
-        return map_lanes(compiled, question, lanes=lanes)
+        return map_lanes(answer_to, question, lanes=lanes)
     # Keeping to a fence slows a whole chunk, so the fenced nodes are taken together.
     order = np.argsort(question.blocked.any(axis=(0, 1)), kind="stable")
-    answer, back = map_lanes(compiled, question.take(order), lanes=lanes), np.argsort(order)
+    answer, back = map_lanes(answer_to, question.take(order), lanes=lanes), np.argsort(order)
     return jax.tree.map(lambda field: field.take(back, -1), answer)
 
 

@@ -4,6 +4,7 @@ Programs compare by their operations. So a variant of a problem with other numbe
 compiled code, and a function whose globals have changed since is never taken for its former self.
 """
 
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from hjbkit.arrays import Array
+from hjbkit.arrays import Array, compiled
 from hjbkit.problem.space import static
 
 
@@ -53,6 +54,27 @@ def freeze(function: Callable[..., list[Array]], numbers: Any, *examples: Array)
     program = Program(traced.jaxpr)
     read = [leaf if program.reads(k) else None for k, leaf in enumerate(jax.tree.leaves(numbers))]
     return Frozen(closed_over, jax.device_put(read), program)
+
+
+def reusing_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled` for a function that is made anew each time. What it closes over becomes an argument."""
+    traces: dict[Hashable, tuple[Frozen, Any]] = {}
+    lock = threading.Lock()
+
+    def call(*arguments: Any) -> Any:
+        leaves, tree = jax.tree.flatten(arguments)
+        with lock:
+            if (key := (tree, *map(np.shape, leaves))) not in traces:
+                traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+                frozen = Frozen(jax.device_put(traced.consts), [], Program(traced.jaxpr))
+                traces[key] = frozen, jax.tree.structure(results)
+        frozen, layout = traces[key]
+        return layout.unflatten(_run(frozen, *leaves))
+
+    return call
+
+
+_run = compiled(Frozen.__call__)
 
 
 def _structure(jaxpr: Any) -> Hashable:

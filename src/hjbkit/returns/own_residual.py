@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from hjbkit.arrays import float64, map_lanes
+from hjbkit.arrays import compiled, float64, map_lanes
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array
 from hjbkit.problem.probing import in_region
@@ -86,7 +86,7 @@ def own_residual(returns: "ReturnDistribution", x: Any, z: Any, t: Any, regime: 
     return found if given else np.sqrt(np.mean(found**2, axis=-1))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiled, static_argnums=0)
 def _total(form: Quantiles | Categorical, *parts: Any) -> Any:
     if isinstance(form, Categorical):
         imputation = categorical_imputation(form.atoms)

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, is_traced, map_lanes
+from hjbkit.arrays import Array, compiled, is_traced, map_lanes
 from hjbkit.errors import ProblemError
 from hjbkit.problem.model import Model
 from hjbkit.problem.problem import Problem, require_problem
+from hjbkit.problem.program import reusing_code
 from hjbkit.problem.reading import as_numbers, read
 from hjbkit.problem.space import State
 from hjbkit.returns.imputations import Imputation
@@ -107,7 +108,9 @@ def statistical_residual(
     traced = is_traced(example, z, *state)
     with contextlib.nullcontext() if traced else jax.enable_x64(True):
         cast = jax.tree.map(lambda a: jnp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), (local, z))
-        found = jax.jit(compute)(cast[0], jnp.broadcast_to(cast[1], shape).reshape(-1))
+        found = (jax.jit if traced else reusing_code)(compute)(
+            cast[0], jnp.broadcast_to(cast[1], shape).reshape(-1)
+        )
         if traced:
             return jax.tree.map(lambda part: jnp.where(inside[rows], part, jnp.nan).reshape(shape), found)
     for element in np.flatnonzero(np.isnan(np.asarray(found.total)))[:1]:
@@ -139,7 +142,7 @@ def motion_at(model: Model, state: State) -> Motion:
     return map_lanes(functools.partial(_motion, model), state, lanes=256)
 
 
-@jax.jit
+@compiled
 def _motion(model: Model, state: State) -> Motion:
     now, y = model.at(state), state.y
     u = now.feedback(y)

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from hjbkit.arrays import Array, compiled, is_traced, map_lanes
+from hjbkit.arrays import Array, compiled, map_lanes
 from hjbkit.problem.space import State
 
 Variables: TypeAlias = dict[str, tuple[tuple[str, ...], np.ndarray]]
@@ -61,7 +61,7 @@ class Representation(Protocol):
 
 
 def apply_law(law: Any, state: State) -> Array:
-    return law(state) if is_traced(*state) else map_lanes(functools.partial(_compiled_law, law), state)
+    return map_lanes(functools.partial(_compiled_law, law), state)
 
 
 @compiled

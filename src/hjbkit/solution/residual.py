@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array, lanes_for, map_lanes, namespace
+from hjbkit.arrays import Array, compiled, lanes_for, map_lanes, namespace
 from hjbkit.problem.model import Model
 from hjbkit.problem.space import State
 from hjbkit.process.hamiltonian import Local, best_control, fence_at, hamiltonian, local_at
@@ -65,7 +64,7 @@ def residual(
     )
 
 
-@jax.jit
+@compiled
 def _residual(
     model: Model, crossing_time: Array, state: State, jet: Jet, rate: Array, given: tuple[Array, Array] | None
 ) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, lanes_for, map_lanes
+from hjbkit.arrays import Array, compiled, lanes_for, map_lanes
 from hjbkit.problem.space import Space, State
 
 Self = TypeVar("Self")
@@ -16,11 +16,11 @@ Self = TypeVar("Self")
 
 def query(method: Callable[[Self, State], Array]) -> Callable[[Self, State], Array]:
     """Makes a method of a pytree, written for traced batches, take any batch."""
-    compiled = jax.jit(method)
+    ready = compiled(method)
 
     @functools.wraps(method)
     def on_any_batch(self: Self, state: State) -> Array:
-        return map_lanes(functools.partial(compiled, self), state, lanes=lanes_for(state.y))
+        return map_lanes(functools.partial(ready, self), state, lanes=lanes_for(state.y))
 
     return on_any_batch
 
