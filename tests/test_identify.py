@@ -128,6 +128,33 @@ class TestThinData:
         assert identify(walk(), controls=hk.Choices([-1, 1, 5])).problem.controls.values.tolist() == [-1, 1]
 
 
+def test_one_wild_reward_is_set_aside():
+    log = walk()
+    log["reward"][77] = -9999
+    assert coefficients(identify(log).problem, [log["x"][77]], 1.0)[2] == pytest.approx(
+        log["x"][77], abs=1e-3
+    )
+
+
+def test_noise_does_not_hide_a_gap_in_the_log():
+    log = walk(20_000)
+    log["next_x"] += 0.03 * np.random.default_rng(0).normal(size=20_000)
+    report = identify(pd.DataFrame(log).query("abs(x - 0.5) > 0.05")).report
+    assert report.is_thin([0.44, 0.5, 0.56]).tolist() == [False, True, False]
+
+
+def test_a_plan_at_the_edge_of_the_padding_settles():
+    random, moves = np.random.default_rng(0), np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
+    x, u = random.uniform(-1.3, 1.3, (50_000, 2)), random.choice(moves, 50_000)
+    next_x, cost = x + 0.01 * u + 0.005 * random.normal(size=x.shape), (x[:, 0] - 0.8) ** 2 + x[:, 1] ** 2
+    log = {"x": x, "u": u, "reward": -0.01 * cost, "dt": 0.01, "next_x": next_x, "terminated": False}
+    found = identify(log, [hk.Axis("a", -1, 1), hk.Axis("b", -1, 1)], hk.Choices(moves), discount_rate=0.5)
+    t = np.linspace(0, 1.6, 1000)  # straight to the goal
+    assert hk.solve(found.problem).value([-0.8, 0]) == pytest.approx(
+        -np.trapezoid(np.exp(-t / 2) * (1.6 - t) ** 2, t), abs=0.03
+    )
+
+
 def test_a_rare_choice_keeps_its_large_noise():
     log, random = walk(15_000), np.random.default_rng(1)
     log["u"] = np.where(random.random(15_000) < 0.03, 1.0, -1.0)

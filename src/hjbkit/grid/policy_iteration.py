@@ -60,12 +60,16 @@ class PolicyIteration:
         """Iterate from `values`. With `smooth_terms`, use high order where smooth, and those terms away from kinks."""
         upwind, lattice = self.upwind, self.upwind.lattice
         allowed = self._nowhere() | (self.high_order and smooth_terms is not None)
-        best, stalled, running_away = np.inf, 0, np.inf
+        best, stalled, running_away, stalls = np.inf, 0, np.inf, 0
+        earlier: Coefficients | None = None
         for round_ in range(300 + 4 * int(lattice.cells.max() ** 0.5)):
             stake = stakes(lattice, np.where(upwind.dead, -np.inf, values))
             scale = stake.min()
             smooth = allowed & upwind.clear & stencils.smoothness(upwind.stencils, values, scale)
             process, runaway = upwind.best(values, smooth, stake, max(self.pace, terms.decay))
+            if earlier is not None and stalls > 1:
+                process = self._pinned_at_edge(process, earlier, runaway)
+            earlier = process
             smooth &= upwind.clear & ~runaway
             if round_ > 1:  # from now on nodes only ever fall back, so the iteration cannot cycle
                 smooth &= ~lattice.largest_near((allowed & ~smooth).any(axis=0) & (round_ > 2))
@@ -96,15 +100,26 @@ class PolicyIteration:
                 upwind.require_bounded(runaway & (solved.system.duration > 0))
                 return solved
             best, stalled = (change, 0) if change < best / 2 else (best, stalled + 1)
-            if stalled >= PATIENCE and allowed.any():
+            if stalled >= PATIENCE:
                 allowed = allowed & ~lattice.largest_near(moves > change / 4, 2)
-                best, stalled = np.inf, 0
+                best, stalled, stalls = np.inf, 0, stalls + 1
         upwind.require_bounded(runaway)
         raise ConvergenceError(
             f"Policy iteration on {upwind.size:,} nodes did not settle; it moves most at "
             f"{describe(upwind.model, upwind.states, int(np.argmax(moves)))}. Check that the problem has a "
             "finite value there, or bound the controls."
         )
+
+    def _pinned_at_edge(
+        self, process: Coefficients, earlier: Coefficients, runaway: np.ndarray
+    ) -> Coefficients:
+        """Controls at the padding's edge are chosen against a cliff that the equation lacks, so they can cycle."""
+        pinned = (
+            (self.upwind.sides.kind == stencils.EDGE).any(axis=(0, 1))
+            & ~runaway
+            & (process.running > -np.inf)
+        )
+        return Coefficients(*(np.where(pinned, old, new) for old, new in zip(earlier, process, strict=True)))
 
     def _braked(
         self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms, drop: np.ndarray

@@ -15,7 +15,7 @@ from hjbkit.problem.space import static
 
 CELLS, CONTROL_CELLS = (256, 64, 28, 16), 8
 """By the number of states in a table."""
-LEAST_REACH, MOST_REACH = 0.025, 0.2
+LEAST_REACH, MOST_REACH = 0.015, 0.2
 """In window widths."""
 
 

@@ -35,6 +35,7 @@ class Endings:
     centres: Array  # (balls, d)
     axes: Array
     radii: Array
+    blur: Array  # how far the edge of a ball may be off
     ends: tuple[tuple[str, str], ...] = static()
 
     def depths(self, y: Array) -> Array:
@@ -103,7 +104,8 @@ def find_endings(space: Space, log: Log, room: int = 0) -> Endings:
     balls += [Ball(np.zeros(space.dim), np.zeros(space.dim), -1e3)] * (count - len(balls))
     centres, axes = (np.reshape([ball[k] for ball in balls], (-1, space.dim)) for k in (0, 1))
     radii = np.array([ball.radius for ball in balls], float)
-    return Endings(space.window[..., 0], centres, axes, radii, tuple(map(tuple, faces)))
+    blur = 2 * NEAR + np.median(np.linalg.norm(stop - start, axis=1))
+    return Endings(space.window[..., 0], centres, axes, radii, blur, tuple(map(tuple, faces)))
 
 
 def _distance(one: Array, other: Array, axes: Array, wraps: np.ndarray) -> Array:

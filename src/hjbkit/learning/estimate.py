@@ -12,10 +12,10 @@ import numpy as np
 from hjbkit.arrays import Array, first_largest, least
 from hjbkit.errors import ProblemError
 from hjbkit.learning.coverage import Coverage
-from hjbkit.learning.endings import Endings, find_endings
+from hjbkit.learning.endings import FAR, Endings, find_endings
 from hjbkit.learning.frame import Frame, within_reach
 from hjbkit.learning.logs import Log
-from hjbkit.learning.motion import Motion, fit_motion
+from hjbkit.learning.motion import Motion, fit_motion, forecast
 from hjbkit.learning.payoffs import Payoffs, fit_payoffs
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.objective import Maximize
@@ -59,7 +59,9 @@ class Estimate:
         frame = Frame.of(space, controls, log)
         endings = find_endings(space, log, len(like.endings.radii) if like else 0)
         motion, payoffs = _coefficients(frame, endings, log, like)
-        return cls(frame, motion, endings, payoffs, Coverage.of(frame, log), None, space.logs)
+        # A step tells of the model along its expected path, and not of wherever its noise took it.
+        coverage = Coverage.of(frame, log._replace(move=forecast(frame, motion.drift, log).move))
+        return cls(frame, motion, endings, payoffs, coverage, None, space.logs)
 
     def refitted(self, log: Log) -> "Estimate":
         """With the coefficients of another log, but the same ends and coverage."""
@@ -68,12 +70,16 @@ class Estimate:
 
     def cautious(self, discount_rate: float) -> "Estimate":
         """The unknown is as bad as the worst that was seen."""
-        worst, _, spread, hazard = self._stakes(discount_rate)
+        worst, best, spread, hazard = self._stakes(discount_rate)
         fate = min(self.motion.running.bounds[0, 0], discount_rate * worst)
         if not discount_rate:  # then only a cost makes slow motion bad
             fate -= PATIENCE * spread / self.motion.crossing_time(self.frame)
         unseen = np.where(self.payoffs.counts > 0, 0, worst - spread / 10)
-        return dataclasses.replace(self, attitude=Attitude(hazard, np.full(2, fate), unseen))
+        # The best path grazes a bad region, whose edge is known only to about a step.
+        balls, endings = slice(2 * self.frame.dim, None), self.endings
+        bad = (self.payoffs.mean.bounds[1, balls] < (worst + best) / 2) & (endings.radii < FAR)
+        endings = dataclasses.replace(endings, radii=endings.radii + bad * endings.blur)
+        return dataclasses.replace(self, endings=endings, attitude=Attitude(hazard, np.full(2, fate), unseen))
 
     def hopeful(self, discount_rate: float, daring: float) -> "Estimate":
         """The unknown is better than all that was seen, and each end pays the top of its confidence interval."""

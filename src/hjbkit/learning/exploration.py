@@ -26,6 +26,11 @@ HOLD, GLANCE = 0.1, 0.01
 """The shares of a window crossing for which a random and a planned control are held, whatever the time step."""
 
 
+def mesh(low: np.ndarray, high: np.ndarray, levels: tuple[int, ...]) -> Choices:
+    """Choices that stand for a box."""
+    return Choices(list(itertools.product(*np.linspace(low, high, levels[len(low) - 1]).T)))
+
+
 class Plan(NamedTuple):
     """A table of controls that is quick to read."""
 
@@ -95,10 +100,7 @@ class Explorer:
                 states, bounds, np.where(ends == "open", "reflect", ends), strict=True
             )
         ]
-        controls = self.bridge.controls
-        if self.range is not None:
-            levels = np.linspace(self.range[0], self.range[1], LEVELS[self.range.shape[1] - 1])
-            controls = Choices(list(itertools.product(*levels.T)))
+        controls = self.bridge.controls if self.range is None else mesh(self.range[0], self.range[1], LEVELS)
         problem = estimate.hopeful(rate, daring).problem(axes, controls, rate)
         count = POINTS[space.dim - 1]
         policy = solve(problem, Grid(points=count)).policy

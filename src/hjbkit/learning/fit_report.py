@@ -8,7 +8,7 @@ import numpy as np
 
 from hjbkit.learning.estimate import Estimate
 from hjbkit.learning.logs import Log
-from hjbkit.learning.motion import expected_reward, forecast, is_ordinary
+from hjbkit.learning.motion import expected_reward, forecast, has_ordinary_reward, is_ordinary
 from hjbkit.learning.payoffs import nearest_end
 from hjbkit.problem.reading import read
 from hjbkit.problem.space import Space
@@ -72,7 +72,7 @@ def report_on(space: Space, log: Log, estimate: Estimate, first: Estimate, unsee
     frame, motion, going = first.frame, first.motion, unseen.take(~unseen.ended)
     going = going.take(slice(None, None, 1 + len(going.dt) // MOST_SCORED))
     ordinary = is_ordinary(frame, going, going.move - forecast(frame, motion.drift, going).move)
-    ordinary &= ~going.walled(frame.span)
+    ordinary &= ~going.walled(frame.span) & has_ordinary_reward(frame, going)
     going = going.take(ordinary)
     expected = forecast(frame, motion.drift, going)
     misses = np.sum((going.move - expected.move) ** 2 / going.dt, axis=1)

@@ -231,6 +231,7 @@ class _Table:
                 rows.append(np.array(entry, dtype=float).reshape(rows[0].shape if rows else -1))
             except (TypeError, ValueError):
                 wanted = f"{rows[0].size} numbers" if rows and rows[0].size > 1 else "a number"
+                wanted = "true or false, and not text" if name == "terminated" else wanted
                 raise ProblemError(
                     f"Column {name!r} is {entry!r:.60} in {self.row(position)}, where it must be {wanted}."
                 ) from None

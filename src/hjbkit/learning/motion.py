@@ -89,6 +89,7 @@ def fit_motion(frame: Frame, log: Log, clearance: Callable[..., np.ndarray], lik
             local = variance(frame.place(log.y, log.u))
             weights *= _clear_of_ends(log, expected, local, clearance)
             weights /= local + 0.1 * local.mean(axis=1, keepdims=True) + (local == 0)
+    ordinary = ordinary & has_ordinary_reward(frame, log)
     running = _running(fitter, log.take(ordinary), expected.take(ordinary))
     return Motion(drift, running, variance, mixing, _rms(expected.move / log.dt))
 
@@ -111,13 +112,26 @@ def is_ordinary(frame: Frame, log: Log, miss: np.ndarray) -> np.ndarray:
     usual = np.quantile(size[:, _some(log)], 0.95, axis=1) + 10 * PRECISION * _rms(log.move / np.sqrt(log.dt))
     ordinary = (size <= 6 * usual[:, None]).all(axis=0)
     if not ordinary.all():
-        points = _points(frame, log)
-        around = KDTree(points, balanced_tree=False).query(points[~ordinary], k=min(12, len(points)), eps=1)[
-            1
-        ]
-        local = np.maximum(2 * np.median(size[:, around], axis=2), usual[:, None])
+        local = np.maximum(2 * np.median(size[:, _neighbours(frame, log, ~ordinary)], axis=2), usual[:, None])
         ordinary[~ordinary] = (size[:, ~ordinary] <= 6 * local).all(axis=0)
     return ordinary
+
+
+def has_ordinary_reward(frame: Frame, log: Log) -> np.ndarray:
+    """False for lone wild entries, such as a code for a missing one. A narrow peak has neighbours, and stays."""
+    rate = log.reward / log.dt
+    size = np.abs(rate - np.median(rate[_some(log)]))
+    usual = np.quantile(size[_some(log)], 0.99)
+    ordinary = (size <= 20 * usual) | (usual == 0)
+    if not ordinary.all():
+        second = np.sort(size[_neighbours(frame, log, ~ordinary)], axis=1)[:, -2]
+        ordinary[~ordinary] = size[~ordinary] <= 20 * second
+    return ordinary
+
+
+def _neighbours(frame: Frame, log: Log, rows: np.ndarray) -> np.ndarray:
+    points = _points(frame, log)
+    return KDTree(points, balanced_tree=False).query(points[rows], k=min(12, len(points)), eps=1)[1]
 
 
 def _points(frame: Frame, log: Log) -> np.ndarray:

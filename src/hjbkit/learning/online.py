@@ -15,7 +15,7 @@ from hjbkit.grid.solver import MOST_STATES, Grid
 from hjbkit.grid.tables import Tables
 from hjbkit.learning.bridge import Bridge
 from hjbkit.learning.estimate import Estimate, usable
-from hjbkit.learning.exploration import LEVELS, POINTS, Explorer
+from hjbkit.learning.exploration import LEVELS, POINTS, Explorer, mesh
 from hjbkit.learning.fit_report import FitReport
 from hjbkit.learning.identification import MOST_CHOICES, identified
 from hjbkit.learning.logs import Log, read_log
@@ -44,9 +44,10 @@ ROUNDS = {
     0.75: MILD,
 }
 """The share of the steps at which each plan is made, and how much it values the unknown."""
-FINAL_POINTS, SMOOTH_POINTS = (513, 161, 41, 15), (513, 81, 25, 11)
-"""By dimension. Noise and continuous controls take the scheme of high order, which needs fewer."""
-FOLDS = 4
+FINAL_POINTS, SMOOTH_POINTS = (513, 141, 37, 15), (513, 81, 25, 11)
+"""By dimension. Noise takes the scheme of high order, which needs fewer."""
+FINAL_LEVELS = (17, 7, 5, 3)
+FOLDS, STANDARD_ERRORS = 5, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,14 +158,16 @@ def _solved(
     bridge = explorer.bridge
     seen = read_log(explorer.transitions, bridge.space, bridge.controls)
     found, estimate = identified(states, bridge.controls, rate, seen, like)
-    model = found.problem.model
-    solution = _best_effort(
-        found.problem, SMOOTH_POINTS if model.random or model.continuous else FINAL_POINTS
-    )
+    problem, controls = found.problem, found.problem.controls
+    if (
+        isinstance(controls, Box) and not problem.model.random
+    ):  # held choices resolve a value's kinks far better
+        problem = problem.replace(controls=mesh(controls.low, controls.high, FINAL_LEVELS))
+    solution = _best_effort(problem, SMOOTH_POINTS if problem.model.random else FINAL_POINTS)
     tables, space = solution.representation, found.problem.space
     assert isinstance(tables, Tables)
     try:
-        doubt = _doubt(found.problem, estimate, usable(space, seen), tables)
+        doubt = _doubt(problem, estimate, usable(space, seen), tables)
     except Error:  # a part of the experience gives no model, so nothing is known of the error
         doubt = np.full(
             tables.lattice.size, np.ptp(tables.surface.values[np.isfinite(tables.surface.values)])
@@ -186,13 +189,17 @@ def _solved(
 
 
 def _doubt(problem: Problem, estimate: Estimate, seen: Log, tables: Tables) -> np.ndarray:
-    """At each node: the value's standard error by the jackknife, or all that caution takes off where data are thin."""
+    """At each node: the value's sampling error by the jackknife, and all that caution takes off."""
     nodes, folds, values = tables.lattice.states(), seen.folds(FOLDS), []
     for k in range(FOLDS if estimate.motion.variance or estimate.payoffs.luck is not None else 0):
         other = estimate.refitted(seen.take(folds != k))
         variant = other.problem(problem.states, problem.controls, problem.objective.rate)
         values.append(_best_effort(variant, POINTS).representation.value(nodes))
-    doubt = np.sqrt(FOLDS - 1) * np.std(np.nan_to_num(values, neginf=0), axis=0) if values else 0.0
+    doubt = (
+        STANDARD_ERRORS * np.sqrt(FOLDS - 1) * np.std(np.nan_to_num(values, neginf=0), axis=0)
+        if values
+        else 0.0
+    )
     assert estimate.attitude is not None
     trusting = estimate.attitude._replace(hazard=0.0)
     pair = [problem, problem.replace(params=dataclasses.replace(estimate, attitude=trusting))]
