@@ -9,16 +9,33 @@ import hjbkit as hk
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/problems.md", "docs/solving.md", "docs/risk.md"])
+FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {file.relative_to(ROOT).as_posix(): file.read_text(encoding="utf-8") for file in FILES}
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
 def test_example_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
+    for code in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
         exec(code, variables)
     plt.close("all")
     assert any(isinstance(value, hk.Problem) for value in variables.values())
 
 
 def test_gallery_page_lists_every_case():
-    page = (ROOT / "docs/gallery.md").read_text(encoding="utf-8")
-    assert re.findall(r"^\| `([\w-]+)`", page, re.MULTILINE) == hk.gallery.names()
+    assert re.findall(r"^\| `([\w-]+)`", PAGES["docs/gallery.md"], re.MULTILINE) == hk.gallery.names()
+
+
+def test_api_page_names_everything_public():
+    assert set(hk.__all__) <= set(re.findall(r"`(\w+)", PAGES["docs/api.md"]))
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for file, heading in re.findall(r"]\(([^)#]*)#?([^)]*)\)", text):
+            target = (ROOT / page).parent / file if file else ROOT / page
+            assert target.is_file(), f"{page}: {file}"
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert heading in [title.lower().replace(" ", "-") for title in titles], f"{page}: {heading}"

@@ -6,10 +6,10 @@ from .errors import ConvergenceError as ConvergenceError
 from .errors import Error as Error
 from .errors import ProblemError as ProblemError
 from .grid.solver import Grid as Grid
-from .learning.environment import make_env as make_env
 from .learning.fit_report import FitReport as FitReport
 from .learning.identification import Identified as Identified
 from .learning.identification import identify as identify
+from .learning.making import make_env as make_env
 from .learning.online import LearnedSolution as LearnedSolution
 from .learning.online import learn as learn
 from .neural.residual_gradient import ResidualGradient as ResidualGradient

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array
@@ -25,6 +24,8 @@ class Bridge:
             raise ProblemError(
                 f"`observe` must be a function from an observation to a state, not {observe!r:.80}."
             )
+        from gymnasium import spaces
+
         self.space, self.observe, self.actions = Space.of(states), observe, env.action_space
         self.controls: Choices | Box
         if isinstance(self.actions, spaces.Discrete):
@@ -47,7 +48,7 @@ class Bridge:
 
     def action(self, u: np.ndarray) -> Any:
         """One control, or a batch of them, in the type that the environment takes."""
-        if isinstance(self.actions, spaces.Discrete):
+        if isinstance(self.controls, Choices):
             return u.astype(self.actions.dtype)[()]
         shape = *u.shape[:-1], *self.actions.shape
         return np.clip(u.reshape(shape).astype(self.actions.dtype), self.actions.low, self.actions.high)

@@ -1,4 +1,4 @@
-"""`make_env`: a `Problem` as a Gymnasium environment."""
+"""A `Problem` as a Gymnasium environment."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array, as_positive
 from hjbkit.problem.controls import Ball
 from hjbkit.problem.probing import in_region, landmarks, probe
-from hjbkit.problem.problem import Problem, require_problem
+from hjbkit.problem.problem import Problem
 from hjbkit.problem.reading import read
 from hjbkit.problem.space import State
 from hjbkit.process.scales import scales
@@ -23,15 +23,6 @@ from hjbkit.process.ticks import AHEAD, Ticker
 
 STEPS_PER_CROSSING = 150
 UNBOUNDED = float(np.finfo(np.float32).max)
-
-
-def make_env(problem: Problem, frequency: float, *, duration: float | None = None) -> "Environment":
-    """A Gymnasium environment that holds each action for 1/`frequency`, and pays the step's undiscounted total.
-
-    Episodes start anywhere in the window, and are truncated after the time `duration`. Costs are paid as
-    negative rewards.
-    """
-    return Environment(require_problem(problem), frequency, duration)
 
 
 class Environment(gymnasium.Env):
