@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import logging
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -11,6 +12,8 @@ import pytest
 from conftest import assert_accurate, window_points
 
 import hjbkit as hk
+from hjbkit.neural.checkpoint import Checkpoint
+from hjbkit.problem.space import State
 
 LINE = np.linspace(0, 1, 201)
 
@@ -29,6 +32,16 @@ def test_three_peaks_finds_the_true_value():
     x = [0.1, 0.3, 0.7, 0.9]
     np.testing.assert_array_equal(solution.policy(x), [-1, 1, -1, 1])
     np.testing.assert_array_equal(jax.jit(solution.policy)(jnp.array(x)), [-1, 1, -1, 1])
+
+
+def test_a_checkpoint_of_version_1_still_resumes():
+    solver = hk.Neural(network=eqx.nn.MLP(1, "scalar", 4, 1, jax.nn.silu, key=jax.random.key(0)))
+    with jax.enable_x64(True):
+        training = solver._training(hk.gallery.get("brownian-income").problem.model)
+        progress = Checkpoint(Path(__file__).parent / "files/checkpoint-v1.nc", training).resume()
+        value = training.critic(progress).value(State.of(np.array([[-1.0, 1.0]])))
+    assert progress.schedule.is_over
+    np.testing.assert_allclose(value, [-0.9, 1.1], atol=0.05)
 
 
 def test_interrupted_run_resumes_to_the_very_same_network(tmp_path, caplog):

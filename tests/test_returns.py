@@ -262,6 +262,7 @@ def test_files_of_version_1_still_open():
     assert hk.load(folder / "on-off-returns-v1.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(
         0.538469, abs=0.003
     )
+    assert hk.load(folder / "point-mass-v1.nc").quantile(0.1, 0.3) == pytest.approx(0.5**0.1, abs=2e-3)
     both = hk.load(folder / "networks-v1.nc")
     assert both.solution.value([0.5, 0, 0, 0, 0]) == pytest.approx(0.6, abs=0.02)
     assert both.quantile([0.5, 0, 0, 0, 0], 0.95) == pytest.approx(1.181544, abs=0.03)

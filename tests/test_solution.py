@@ -58,6 +58,19 @@ def test_queries_work_inside_a_users_jit(name):
     assert jnp.isnan(jax.jit(solution.value)(x[0] + 1000))
 
 
+def test_one_state_takes_a_short_cut_to_the_same_control(fuller, compilations):
+    x = np.random.default_rng(0).uniform(-1.5, 1.5, (50, 2))
+    together, first = fuller.policy(x), fuller.policy(x[0])
+    assert jax.jit(lambda gain: gain * fuller.policy([*x[0]]))(2.0) == 2 * first
+    compilations.clear()
+    assert [fuller.policy(state) for state in x] == together.tolist()
+    for length in range(40, 50):
+        fuller.policy(x[:length]), fuller.value(x[:length].clip(-1, 1))
+    assert not compilations
+    with pytest.raises(hk.ProblemError, match="regime=1"):
+        fuller.policy(x[0], regime=1)
+
+
 def test_a_wrong_candidate_has_a_residual_and_the_right_one_has_none():
     problem = hk.gallery.get("three-peaks").problem
     right = hk.Solution.from_function(problem, lambda x: 0.5 ** x[0])
@@ -149,14 +162,21 @@ class TestFiles:
         with pytest.raises(hk.ProblemError, match=r"version 99.*Upgrade"):
             hk.load(path)
 
-    def test_failed_save_leaves_the_earlier_file(self, fuller, path, monkeypatch):
+    @pytest.mark.parametrize(
+        ("cause", "raised"),
+        [
+            (OSError(28, "No space left"), hk.ProblemError),
+            (KeyboardInterrupt("No space left"), KeyboardInterrupt),
+        ],
+    )
+    def test_failed_save_leaves_the_earlier_file(self, fuller, path, monkeypatch, cause, raised):
         def fail(dataset, target, **_):
             target.write_bytes(b"half")
-            raise OSError(28, "No space left on device")
+            raise cause
 
         before = path.read_bytes()
         monkeypatch.setattr(xr.Dataset, "to_netcdf", fail)
-        with pytest.raises(hk.ProblemError, match="No space left"):
+        with pytest.raises(raised, match="No space left"):
             fuller.save(path)
         assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 

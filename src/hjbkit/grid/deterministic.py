@@ -61,7 +61,7 @@ class SemiLagrangian:
             model, lattice, Schedule.of(int(lattice.cells.max()), self.scales), self.scales
         )
         chain, free = held.chain, held.lanes.region[:, 0] == 0
-        if model.discount_rate * self.scales.crossing_time < HARDLY_DISCOUNTED:
+        if float(model.discount_rate) * self.scales.crossing_time < HARDLY_DISCOUNTED:
             allow_resting(model, chain, free, self.scales.longest_crossing)
         stopping = self._allow_stopping(chain, free)
         guess, toll = np.zeros((2, lattice.size))

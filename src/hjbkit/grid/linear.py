@@ -24,7 +24,7 @@ class Substitution:
     def __init__(self, matrix: sparse.csr_array) -> None:
         matrix.sum_duplicates()
         self.matrix = matrix
-        self.classes, self.labels = csgraph.connected_components(matrix, connection="strong")
+        _, self.labels = csgraph.connected_components(matrix, connection="strong")
         self._passes: dict[str, tuple[np.ndarray, ...]] = {}
 
     def solve(self, right: np.ndarray, trans: str = "N") -> np.ndarray:

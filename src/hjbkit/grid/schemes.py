@@ -28,7 +28,7 @@ def scheme_for(model: Model) -> Scheme:
     if size > 3 or not np.isfinite(probe(model, State.of(space.sample(1)))["controls.high"]).all():
         return UpwindScheme(model, scales(model))
     inside = space.sample(128)
-    state = State.of(np.hstack([inside, space.confine(9 * inside - 4 * space.window.sum(axis=0))]))
+    state = State.of(np.hstack([inside, space.magnified(inside, 9)]))
     # So many controls are tried that no hill which the maximiser would find is missed.
     dense = replace(model, choices=0.005 + 0.99 * spread_points(size, 96))
     tried = probe(dense, state)

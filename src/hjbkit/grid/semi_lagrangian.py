@@ -80,7 +80,7 @@ def build(model: Model, lattice: Lattice, schedule: Schedule, scales: Scales) ->
     controls, total = model.choices.shape[1], lattice.size * model.choices.shape[1]
     longest_way = max(4, lattice.cells.max() / lengths[-1]) * scales.longest_crossing / scales.crossing_time
     chain = Chain.empty(
-        lattice, controls * len(lengths), lattice.space.dim + 1, bool(model.discount_rate > 0), longest_way
+        lattice, controls * len(lengths), lattice.space.dim + 1, bool(model.discount_rate), longest_way
     )
     arrays = [a.reshape(total, -1, *a.shape[2:]) for a in (chain.reward, chain.successor, chain.weight)]
     # The choices are padded and counted, so that a finer mesh of them compiles nothing.

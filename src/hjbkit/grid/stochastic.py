@@ -85,7 +85,8 @@ class UpwindScheme:
             upwind.bury((coarser.lattice.resample(near_finite, lattice) == 0) & (upwind.quit == -np.inf))
         pace = max(float(model.discount_rate), 1 / float(model.horizon)) or 1 / self.scales.crossing_time
         undamped = (
-            not model.has("final") and model.discount_rate * self.scales.crossing_time < HARDLY_DISCOUNTED
+            not model.has("final")
+            and float(model.discount_rate) * self.scales.crossing_time < HARDLY_DISCOUNTED
         )
         iteration = PolicyIteration(upwind, pace, self.high_order, undamped and model.choices.shape[1] > 1)
         if model.has("final"):
@@ -133,7 +134,7 @@ class UpwindScheme:
 
     def _endless(self, upwind: Upwind, solved: Solved, terms: Terms) -> np.ndarray:
         """Where only the vanishing discount keeps the cost finite."""
-        if self.model.discount_rate > 0 or not (going := solved.system.duration > 0).any():
+        if float(self.model.discount_rate) or not (going := solved.system.duration > 0).any():
             return np.zeros(upwind.size, bool)
         running = np.abs(np.where(going, solved.process.running, 0))
         quits = np.abs(upwind.quit[upwind.quit > -np.inf]).max(initial=0)

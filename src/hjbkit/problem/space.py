@@ -16,6 +16,11 @@ def _frozen(array: Array) -> Array:
     return jax.lax.stop_gradient(array) if is_traced(array) else array
 
 
+def _at_hand(array: Array) -> Array:
+    """Outside a trace, JAX would compile each small operation on its own."""
+    return array if is_traced(array) else np.asarray(array)
+
+
 @functools.cache
 def _faces(ends: tuple[tuple[str, str], ...], kind: str) -> np.ndarray:
     found = np.isin(ends, [kind]).T[..., None]
@@ -79,7 +84,8 @@ class Space:
 
     @property
     def width(self) -> Array:
-        return self.window[1] - self.window[0]
+        low, high = _at_hand(self.window)
+        return high - low
 
     def faces(self, kind: str) -> np.ndarray:
         """Which faces are of this kind, (2, d, 1)."""
@@ -93,7 +99,7 @@ class Space:
             return y
         # exp(log(b)) is not always b, and a payoff may ask whether the state is on a face.
         xp, shape = namespace(y, self.window), (2, -1, *[1] * (y.ndim - 1))
-        window, bounds = self.window.reshape(shape), self.bounds.reshape(shape)
+        window, bounds = _at_hand(self.window).reshape(shape), _at_hand(self.bounds).reshape(shape)
         x = self._on_log_axes(xp.exp, y)
         return x + sum(xp.where(y == window[side], _frozen(bounds[side] - x), 0) for side in range(2))
 
@@ -114,11 +120,11 @@ class Space:
 
     def confine(self, y: Array) -> Array:
         """The state that `y` stands for: angles wrapped, and nothing past a wall."""
-        xp = namespace(y)
+        xp, window, walls = namespace(y), _at_hand(self.window), _at_hand(self.walls)
         periodic = self.faces("periodic")[0]
         if periodic.any():
-            y = xp.where(periodic, y - self.width * xp.floor((y - self.window[0]) / self.width), y)
-        return xp.clip(y, self.walls[0], self.walls[1])
+            y = xp.where(periodic, y - self.width * xp.floor((y - window[0]) / self.width), y)
+        return xp.clip(y, walls[0], walls[1])
 
     def holds(self, y: Array) -> Array:
         """Whether each state is in the window."""
@@ -126,7 +132,13 @@ class Space:
 
     def sample(self, count: int) -> np.ndarray:
         """Evenly spread states of the window, (d, count)."""
-        return np.asarray(self.window[0]) + np.asarray(self.width) * spread_points(self.dim, count)
+        low, high = np.asarray(self.window)
+        return low + (high - low) * spread_points(self.dim, count)
+
+    def magnified(self, y: np.ndarray, factor: float) -> np.ndarray:
+        """States of the window, moved that many times further from its centre if they can go there."""
+        centre = np.mean(np.asarray(self.window), axis=0)
+        return np.asarray(self.confine(factor * y - (factor - 1) * centre))
 
     def in_all_regimes(self, y: np.ndarray, t: float = 0.0) -> State:
         return State.of(np.tile(y, self.regimes), t, np.repeat(np.arange(self.regimes), y.shape[1]))

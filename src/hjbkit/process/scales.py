@@ -36,7 +36,7 @@ def scales(model: Model) -> Scales:
     if model.has("diffusion"):
         columns = outputs["diffusion"].reshape(space.dim, -1, *pace.shape[1:])
         pace = pace + 4 * np.sum(columns**2, axis=1) / width**2
-    pace, idle = pace.max(axis=1), float(model.discount_rate or 1 / model.horizon) or 1.0
+    pace, idle = pace.max(axis=1), float(model.discount_rate) or 1 / float(model.horizon) or 1.0
     fastest = _median(pace.max(axis=0)) or idle
     slowest = min(filter(None, map(_median, pace)), default=idle)
     running, *lumps = (
@@ -63,7 +63,7 @@ def _probe_in_own_units(model: Model, state: State) -> dict[str, np.ndarray]:
         return probe(replace(model, trial_size=np.float64(size)), state)
 
     idle = sized(1e-40)
-    if model.discount_rate > 0 or model.has("final"):  # then motion without the control is enough to go by
+    if model.discount_rate or model.has("final"):  # then motion without the control is enough to go by
         return idle | {"running": outputs["running"]}
     for size in 10.0 ** np.arange(-12, 13):  # the control is worth as much effort as the state costs
         tried = sized(size)

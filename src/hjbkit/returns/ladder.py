@@ -134,7 +134,7 @@ def active_noises(model: Model) -> tuple[int, ...]:
     if not model.has("diffusion"):
         return ()
     space, inside = model.space, model.space.sample(200)
-    around = np.asarray(space.confine(3 * inside[:, :56] - np.asarray(space.window).sum(axis=0)))
+    around = space.magnified(inside[:, :56], 3)
     sizes = np.nan_to_num(probe(model, scattered(model, np.hstack([inside, around])))["diffusion"])
     if model.noises > space.dim or space.dim > len(FIRST_CELLS):
         return tuple(range(space.dim * bool(sizes.any())))

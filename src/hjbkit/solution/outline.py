@@ -30,7 +30,7 @@ class Outline:
         model, space = problem.model, problem.space
         if probe_states is None:
             inside = space.sample(PROBES if space.dim <= FEW_ROWS else PROBES // 4)
-            around = space.confine(3 * inside[:, : inside.shape[1] // 4] - space.window.sum(axis=0))
+            around = space.magnified(inside[:, : inside.shape[1] // 4], 3)
             probe_states = np.hstack([inside, around])
         probes = {
             "discount_rate": model.discount_rate,
