@@ -19,6 +19,13 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
+GROWTH = 0.7
+
+
+def reads_a_global(x):
+    return GROWTH
+
+
 def window_points(problem, count=1024):
     """Sobol points of the window, uniform in each axis's own scale."""
     unit = qmc.Sobol(len(problem.states), seed=0).random(count)
@@ -59,6 +66,13 @@ def assert_earns(solution, x, slack=0.0, paths=4000, **options):
 @functools.cache
 def solved(name, points=None):
     return hk.solve(hk.gallery.get(name).problem, hk.Grid(points=points))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_code():
+    """Linux limits a process's memory maps, and several hundred compiled models would use them up."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Array conventions shared by every layer.
+"""Array conventions, and how code is compiled.
 
 Inside the library a batch of states has the shape (d, lanes), which XLA vectorises two to three
 times better than (lanes, d). Batches are cut into chunks of a fixed length, so that a new batch

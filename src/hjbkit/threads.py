@@ -1,6 +1,7 @@
 """Work in other threads: to use all cores, and to keep the main thread free for Ctrl-C."""
 
 import atexit
+import contextlib
 import contextvars
 import ctypes
 import functools
@@ -17,6 +18,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+SETTINGS = jax.default_device, jax.default_matmul_precision, jax.debug_nans, jax.log_compiles
+OWNER = os.getpid()
+"""The process that has JAX's threads. A forked copy has lost them, and would hang."""
 
 
 def on_all_cores(function: Callable[[Any], T], jobs: Iterable[Any], threads: int = CORES) -> list[T]:
@@ -62,11 +66,13 @@ def long_call(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _as_here(function: Callable[P, T]) -> Callable[P, T]:
-    """In float64, and on the calling thread's device: JAX keeps both settings by thread."""
-    device = jax.default_device.value
+    """In float64, and with the calling thread's other settings: JAX keeps them by thread."""
+    settings = [(setting, setting.value) for setting in SETTINGS]
 
     def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.enable_x64(True), jax.default_device(device):
+        with jax.enable_x64(True), contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                stack.enter_context(setting(value))
             return function(*args, **kwargs)
 
     return scoped

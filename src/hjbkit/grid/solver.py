@@ -118,7 +118,7 @@ def _require_an_answer(model: Model, ladder: Ladder) -> None:
             "wider than a cell and not far from the window."
         )
     # A lone point of rest does not make a problem feasible.
-    constrained = model.has("obstacle") or model.space.faces("constrain").any()
+    constrained = model.is_constrained
     if (model.has("policy") and constrained) or np.sum(
         level.lattice.in_window(level.at_start.values) > -np.inf
     ) > 1:

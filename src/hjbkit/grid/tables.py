@@ -189,8 +189,11 @@ class Tables:
         model = self.model
         if model is None or model.has("policy"):
             return model is not None
-        fenced = model.has("obstacle") or model.space.faces("constrain").any()
-        return self.surface.high_order and len(model.choices) > 0 and bool(fenced or model.has_moving_bounds)
+        return (
+            self.surface.high_order
+            and len(model.choices) > 0
+            and (model.is_constrained or model.has_moving_bounds)
+        )
 
     @functools.cached_property
     def _controls(self) -> Lookup:

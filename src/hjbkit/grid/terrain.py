@@ -59,7 +59,7 @@ class Terrain:
 
     def _survey(self) -> None:
         model, nothing = self.model, np.full(self.size, -np.inf)
-        ends = model.has("target") or bool(model.space.faces("exit").any())
+        ends = model.can_exit
         tables = tabulate(model, ["target", "obstacle", "stop", "stop rule", *["exit"] * ends], self.states)
         level, obstacle = (tables.get(region, -nothing) for region in ("target", "obstacle"))
         self.dead |= obstacle <= 0

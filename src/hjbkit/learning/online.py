@@ -159,9 +159,8 @@ def _solved(
     seen = read_log(explorer.transitions, bridge.space, bridge.controls)
     found, estimate = identified(states, bridge.controls, rate, seen, like)
     problem, controls = found.problem, found.problem.controls
-    if (
-        isinstance(controls, Box) and not problem.model.random
-    ):  # held choices resolve a value's kinks far better
+    # Held choices resolve a value's kinks far better than upwinding does.
+    if isinstance(controls, Box) and not problem.model.random:
         problem = problem.replace(controls=mesh(controls.low, controls.high, FINAL_LEVELS))
     solution = _best_effort(problem, SMOOTH_POINTS if problem.model.random else FINAL_POINTS)
     tables, space = solution.representation, found.problem.space

@@ -21,8 +21,9 @@ SMALL_LOSS = 0.2
 
 
 def has_endgame(model: Model) -> bool:
-    ends = model.has("target") or bool(model.space.faces("exit").any())
-    return ends and model.is_steered and model.control_set in ("choices", "box") and not model.random
+    return (
+        model.can_exit and model.is_steered and model.control_set in ("choices", "box") and not model.random
+    )
 
 
 def with_endgame(model: Model, state: State, greedy: Array, value: Array, units: Units) -> Array:

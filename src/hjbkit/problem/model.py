@@ -26,9 +26,8 @@ class Model:
     horizon: Array
     sign: Array
     functions: dict[str, ModelFunction]
-    control_set: str = (
-        static()
-    )  # "choices", "box", "unbounded", "ball", or "polar": a box of angles and a radius
+    # "choices", "box", "unbounded", "ball", or "polar": a box of angles and a radius
+    control_set: str = static()
     trial_size: Array = 1.0  # of the controls to try where a bound is infinite
     t: Array = 0.0  # the time and the regime at which the methods answer, by lane or for all
     regime: Array = 0
@@ -67,8 +66,16 @@ class Model:
         return self.has("diffusion") or self.has("regimes")
 
     @property
+    def can_exit(self) -> bool:
+        return self.has("target") or bool(self.space.faces("exit").any())
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.has("obstacle") or bool(self.space.faces("constrain").any())
+
+    @property
     def is_endless(self) -> bool:
-        return not (any(map(self.has, ("target", "stop", "final"))) or self.space.faces("exit").any())
+        return not (self.can_exit or self.has("stop") or self.has("final"))
 
     @property
     def is_large(self) -> bool:

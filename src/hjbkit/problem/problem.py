@@ -79,7 +79,10 @@ class Problem(KnownKeywords):
             if payoffs.keys() & {"discount_rate", "gamma"}:
                 payoffs = {"discount_rate": None, "gamma": None, **payoffs}
             changes["objective"] = dataclasses.replace(changes.get("objective", self.objective), **payoffs)
-        return dataclasses.replace(self, **changes)
+        variant = dataclasses.replace(self, **changes)
+        if variant._packed == self._packed:  # one copy serves a whole sweep
+            object.__setattr__(variant, "_packed", self._packed)
+        return variant
 
     @property
     def control_shape(self) -> tuple[int, ...]:
@@ -100,6 +103,12 @@ class Problem(KnownKeywords):
             rules["stop rule"] = self.binder.bind("stop rule", stop if callable(stop) else lambda x: stop)
         require_timeless(self.model, rules)
         return self.model.following(rules)
+
+    def __copy__(self) -> "Problem":
+        return self
+
+    def __deepcopy__(self, _: Any) -> "Problem":
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self._packed, str):

@@ -16,6 +16,9 @@ from jax.extend import core
 from hjbkit.arrays import Array, compiled
 from hjbkit.problem.space import static
 
+MOST_LIFTED = 64
+QUICK_POWERS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3)
+
 
 class Program:
     def __init__(self, jaxpr: Any) -> None:
@@ -50,10 +53,36 @@ class Frozen:
 def freeze(function: Callable[..., list[Array]], numbers: Any, *examples: Array) -> Frozen:
     """Trace `function(numbers, *examples)`; `numbers` is a pytree that may change without recompiling."""
     traced = jax.make_jaxpr(function)(numbers, *examples)
-    closed_over = [jax.device_put(np.array(constant)) for constant in traced.consts]
-    program = Program(traced.jaxpr)
+    jaxpr, written = _without_numbers(traced.jaxpr)
+    closed_over, program = (
+        jax.device_put([np.array(each) for each in (*traced.consts, *written)]),
+        Program(jaxpr),
+    )
     read = [leaf if program.reads(k) else None for k, leaf in enumerate(jax.tree.leaves(numbers))]
     return Frozen(closed_over, jax.device_put(read), program)
+
+
+def _without_numbers(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """Numbers that are written in a function become constants, so that lambdas made in a loop share their code."""
+    lifted: dict[Any, Any] = {}
+
+    def lift(atom: Any, kept: tuple[float, ...] = (-1, 0, 1)) -> Any:
+        is_number = isinstance(atom, core.Literal) and atom.aval.dtype == np.float64 and not atom.aval.shape
+        if not is_number or float(atom.val) in kept or len(lifted) >= MOST_LIFTED:
+            return atom
+        lifted[variable := core.Var(atom.aval)] = float(atom.val)
+        return variable
+
+    equations = [
+        eqn.replace(
+            invars=[lift(a, QUICK_POWERS) if eqn.primitive.name == "pow" else lift(a) for a in eqn.invars]
+        )
+        for eqn in jaxpr.eqns
+    ]
+    results = [lift(atom) for atom in jaxpr.outvars]
+    return jaxpr.replace(constvars=[*jaxpr.constvars, *lifted], eqns=equations, outvars=results), [
+        *lifted.values()
+    ]
 
 
 def reusing_code(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -131,7 +131,7 @@ def _columns(model: Model, y: Array, noises: tuple[int, ...]) -> Array:
 
 
 def _can_end(model: Model) -> bool:
-    return model.has("target") or model.has("stop rule") or bool(model.space.faces("exit").any())
+    return model.can_exit or model.has("stop rule")
 
 
 def _along(state: State, foot: State, share: Array) -> State:

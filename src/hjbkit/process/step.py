@@ -48,8 +48,7 @@ class Shape(NamedTuple):
 
 
 def has_boundaries(model: Model) -> bool:
-    closed = model.space.faces("exit") | model.space.faces("constrain")
-    return model.has("target") or model.has("obstacle") or bool(closed.any())
+    return model.can_exit or model.is_constrained
 
 
 def depths(model: Model, y: Array) -> dict[Event, Array]:

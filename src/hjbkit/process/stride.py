@@ -137,7 +137,7 @@ def _out_of_obstacle(model: Model, y: Array) -> Array:
 
 def _payoff(model: Model, y: Array, event: Array) -> Array:
     payoff = jnp.zeros(len(event))
-    if model.has("target") or model.space.faces("exit").any():
+    if model.can_exit:
         payoff = jnp.where(step.has_ended(event), model.payoff("exit", y, nodes=32), 0)
     if model.has("final"):
         payoff = jnp.where(event == Event.HORIZON.value, model.payoff("final", y), payoff)

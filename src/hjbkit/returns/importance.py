@@ -35,7 +35,7 @@ class Importance(NamedTuple):
         arriving, (time, stake, variance) = np.array([starts, starts]), np.zeros((3, size))
         for flow, means in zip(flows, table.rows[:, :-2].reshape(len(flows), size, -1), strict=True):
             visits = []
-            for k, moves in enumerate(flow[:2]):
+            for k, moves in enumerate((flow.moves, flow.squared_moves)):
                 sums = Sums(moves, lattice.space.dim)
                 visits.append(np.abs(sums.of(arriving[k] + 0.3 * starts / len(flows), True, 1e-7)))
                 arriving[k] = sums.others[:, :size].T @ visits[k] if flow is not flows[-1] else 0

@@ -13,7 +13,7 @@ Variables: TypeAlias = dict[str, tuple[tuple[str, ...], np.ndarray]]
 
 
 class Representation(Protocol):
-    """Queries take a batch, traced or not."""
+    """Queries take a batch, traced or not. A kind that can be stored also has `restore` and `network`."""
 
     @property
     def kind(self) -> str:

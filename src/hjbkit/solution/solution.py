@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
@@ -125,20 +125,23 @@ class Solution:
 
     def with_problem(self, problem: Problem | None) -> "Solution":
         """As if saved, and loaded with the problem that was solved or without it."""
-        return restored(problem, *self.__reduce__()[1][1:])
+        return restored(problem, *self._parts())
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return restored, (self.problem, *self._parts())
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self.__copy__()  # no part of it ever changes
+
+    def _parts(self) -> tuple[Any, ...]:
         found: Any = self.representation
         arrays = {name: array for name, (_, array) in found.variables(self.outline.sign).items()}
-        return restored, (
-            self.problem,
-            type(found),
-            arrays,
-            found.network,
-            self.report,
-            self.outline,
-            self.evaluated,
-        )
+        return type(found), arrays, found.network, self.report, self.outline, self.evaluated
 
     def __repr__(self) -> str:
         names, report = ", ".join(self.outline.space.names), self.report

@@ -7,7 +7,9 @@ import os
 import pickle
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cloudpickle
@@ -19,8 +21,7 @@ from hjbkit.problem.problem import Problem, require_problem
 from hjbkit.progress import log
 from hjbkit.solution.solution import Solution
 from hjbkit.solving.verbs import Solver, require_solver, solve
-
-_IMPORTED_BY = os.getpid()
+from hjbkit.threads import OWNER
 
 
 def sweep(
@@ -42,8 +43,11 @@ def sweep(
     def begin(problem: Problem) -> Callable[[], Solution | Error]:
         if executor is None:
             return functools.partial(solve, problem, solver)
+        if isinstance(executor, ThreadPoolExecutor):
+            futures.append(executor.submit(solve, problem, solver))
+            return futures[-1].result
         futures.append(future := executor.submit(_work, cloudpickle.dumps((problem, solver))))
-        return lambda: _attached(pickle.loads(future.result()), problem)
+        return lambda: _received(pickle.loads(future.result()), problem, solver)
 
     try:
         begun, results = [_outcome(begin, problem) for problem in problems], []
@@ -61,9 +65,10 @@ def sweep(
 def _outcome(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
-    except Error as error:
-        return error
-    except Exception as cause:  # such as a worker that ran out of memory
+    except Exception as cause:
+        traceback.clear_frames(cause.__traceback__)  # they hold the solver's arrays
+        if isinstance(cause, Error):
+            return cause
         failure = Error(f"{type(cause).__name__}: {cause}")
         failure.__cause__ = cause
         return failure
@@ -79,6 +84,14 @@ def _labelled(error: Error, index: int, problem: Problem) -> Error:
     return error
 
 
+def _received(result: Any, problem: Problem, solver: Solver | None) -> Any:
+    """A worker imports a module's function anew, and so may have solved it with other globals."""
+    solution = getattr(result, "solution", result)
+    if isinstance(solution, Solution) and solution.outline.difference(problem):
+        return solve(problem, solver)
+    return _attached(result, problem)
+
+
 def _attached(result: Any, problem: Problem | None) -> Any:
     """A solution travels without its problem, which the sender has."""
     if isinstance(result, AccuracyError):
@@ -87,10 +100,14 @@ def _attached(result: Any, problem: Problem | None) -> Any:
 
 
 def _work(job: bytes) -> bytes:
-    if os.getpid() != _IMPORTED_BY:  # a forked copy of JAX has lost its threads, and would hang
+    if os.getpid() == OWNER:
+        return cloudpickle.dumps(_attached(_outcome(lambda: solve(*pickle.loads(job))), None))
+    try:
         _fresh_process().send_bytes(job)
         return _fresh_process().recv_bytes()
-    return cloudpickle.dumps(_attached(_outcome(lambda: solve(*pickle.loads(job))), None))
+    except (EOFError, OSError):
+        _fresh_process.cache_clear()
+        raise Error("Its process died, perhaps for lack of memory.") from None
 
 
 @functools.cache
@@ -98,7 +115,8 @@ def _fresh_process() -> multiprocessing.connection.Connection:
     """Not by `multiprocessing`, which would run the user's script again."""
     ours, theirs = multiprocessing.Pipe()
     with theirs:
-        code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m._serve({theirs.fileno()})"
+        path = [*map(str, sys.path)]
+        code = f"import sys; sys.path[:] = {path!r}; import {__name__} as m; m._serve({theirs.fileno()})"
         subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
     return ours
 
