@@ -164,3 +164,55 @@ def test_custom_derivative_rules_compile_nothing_again(compilations):
     compilations.clear()
     assert hk.solve(problem.replace(params=2)).value(0) == pytest.approx(np.exp(-0.5), abs=1e-4)
     assert not compilations
+
+
+@pytest.mark.parametrize("effort", [0, 0.1])
+def test_policy_waits_beside_a_costly_end_without_falling_in(effort):
+    """Either scheme takes it, depending on the cost of effort."""
+    problem = hk.Problem(
+        states=[hk.Axis("x", 0, 1, ends=("reflect", "exit"))],
+        controls=hk.Box(-1, 1),
+        drift=lambda x, u: u + 0.5,
+        objective=hk.Maximize(running=lambda x, u: x[0] - effort * u**2, exit=-5.0, discount_rate=1),
+    )
+    solution = hk.solve(problem, hk.Grid(points=4097))
+    paths = hk.simulate(problem, solution.policy, [0.2, 0.9], duration=10)
+    assert paths.ended_by.ravel().tolist() == ["duration"] * 2
+    assert paths.returns.ravel() == pytest.approx(solution.value([0.2, 0.9]), abs=0.02)
+
+
+def test_steep_final_penalty():
+    """Selling a million shares by a deadline. The penalty is 6,000 times the cost that is paid."""
+    problem = hk.Problem(
+        states=[hk.Axis("shares", 0, 1e6, ends=("exit", "open"))],
+        controls=hk.Box(0, np.inf),
+        drift=lambda x, u: -u,
+        objective=hk.Minimize(
+            running=lambda x, u: 2.5e-6 * u**2 + 1e-6 * x[0] ** 2, final=lambda x: 1e-2 * x[0] ** 2, horizon=5
+        ),
+    )
+    solution = hk.solve(problem)
+    assert solution.value(1e6) == pytest.approx(1e12 * 2.5e-12**0.5 / np.tanh(5 * 0.4**0.5), rel=1e-3)
+    assert solution.report.error < 1e-3
+
+
+def test_states_that_are_infeasible_only_past_the_window():
+    """An epidemic with a cap on the infected, which could not be kept with twice the population."""
+    problem = hk.Problem(
+        states=[hk.Axis("S", 0, 1), hk.Axis("I", 1e-4, 0.05, ("open", "constrain"), "log")],
+        controls=hk.Box(0, 0.8),
+        drift=lambda x, u: jnp.array([-1, 1]) * 0.3 * (1 - u) * x[0] * x[1] - jnp.array([0, 0.1]) * x[1],
+        objective=hk.Minimize(running=lambda x, u: u**2, discount_rate=1e-4),
+    )
+    solution = hk.solve(problem, hk.Grid(points=41))
+    earned = hk.simulate(problem, solution.policy, [0.99, 0.01], duration=1500).returns
+    assert earned == pytest.approx(solution.value([0.99, 0.01]), rel=0.03)
+
+
+def test_a_rough_report_suggests_a_log_axis():
+    problem = hk.Problem(
+        states=[hk.Axis("infected", 0, 1, ends="reflect")],
+        drift=lambda x: x * (1 - x),
+        objective=hk.Minimize(running=lambda x: x[0], discount_rate=0.1),
+    )
+    assert "axis 'infected': give it scale='log'" in str(hk.solve(problem, hk.Grid(points=9)).report)

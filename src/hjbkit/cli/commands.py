@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import importlib
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -165,6 +167,13 @@ def _save_figure(figure: Any, path: Path) -> None:
 
 @contextlib.contextmanager
 def _errors_as_messages() -> Iterator[None]:
+    def interrupt(*_: Any) -> None:
+        threading.Timer(
+            0.7, os._exit, [130]
+        ).start()  # JAX swallows an exception that strikes while it tidies up
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, interrupt)
     try:
         yield
     except (Error, OSError) as error:
@@ -174,3 +183,5 @@ def _errors_as_messages() -> Iterator[None]:
         typer.echo("interrupted", err=True)
         sys.stdout.flush()
         os._exit(130)  # without waiting for a compilation to end
+    finally:
+        signal.signal(signal.SIGINT, before)

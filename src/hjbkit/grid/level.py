@@ -67,6 +67,7 @@ class Level:
     make_policy: Callable[[], Any] | None  # holds much memory, so it is dropped before the next level
     times: np.ndarray = field(default_factory=lambda: np.zeros(1))
     high_order: bool = False
+    toil: float = 1.0  # how many times the usual work per node it took
 
     @functools.cached_property
     def at_start(self) -> Surface:

@@ -1,7 +1,6 @@
 """A finite horizon, solved backwards in time by second-order backward differences."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +8,8 @@ from hjbkit.arrays import spread_points
 from hjbkit.grid.closure import Episode
 from hjbkit.grid.level import window_spread
 from hjbkit.grid.padding import Undefined
-from hjbkit.grid.policy_iteration import PolicyIteration, Solved, Terms
+from hjbkit.grid.policy_iteration import PolicyIteration, Terms
+from hjbkit.grid.slices import Slice
 from hjbkit.grid.stencils import smoothness
 from hjbkit.grid.upwind import Upwind
 from hjbkit.problem.probing import faulty_states, tabulate
@@ -18,27 +18,6 @@ MOST_SLICES = 129
 EPISODES = 5
 STABLE_GROWTH = 2.0
 """The two-step formula needs each step to be not much longer than the last."""
-
-
-@dataclass(frozen=True)
-class Slice:
-    """What is kept of the solution at one time."""
-
-    values: np.ndarray
-    controls: np.ndarray
-    stops: np.ndarray
-
-    @classmethod
-    def of(cls, upwind: Upwind, solved: Solved) -> "Slice":
-        going, controls = solved.system.duration > 0, solved.process.control.copy()
-        stops = ~going & (upwind.stop >= upwind.quit) & (upwind.stop > -np.inf)
-        # A node that quits lends its cells a neighbour's control, which is one that leads to it.
-        known = going.copy()
-        for axis in range(len(upwind.lattice.shape) if controls.size and not going.all() else 0):
-            for neighbour in upwind.lattice.neighbours(np.where(known, np.arange(upwind.size), np.nan), axis):
-                fill = ~known & ~np.isnan(neighbour)
-                controls[:, fill], known[fill] = controls[:, neighbour[fill].astype(int)], True
-        return cls(np.where(upwind.dead, -np.inf, solved.values), controls, stops)
 
 
 def march(
@@ -58,7 +37,7 @@ def march(
             upwind.set_time(t)
             euler = second = Terms(rate + 1 / dt, values / dt)
             guess = values
-            if dt <= STABLE_GROWTH * last_dt:
+            if dt <= STABLE_GROWTH * last_dt and not _is_collapsing(upwind, values, last):
                 weight, trend = dt / (dt + last_dt), dt / last_dt * (values - last)
                 second = Terms(rate + (1 + weight) / dt, ((1 + weight) * values + weight * trend) / dt)
                 guess = values + trend
@@ -72,6 +51,14 @@ def march(
     first = kept[periods[0][1]]
     kept[horizon] = Slice(np.where(first.values > -np.inf, final, -np.inf), first.controls, stops_at_horizon)
     return np.array(sorted(kept)), [kept[t] for t in sorted(kept)], episodes[::-1]
+
+
+def _is_collapsing(upwind: Upwind, values: np.ndarray, last: np.ndarray) -> bool:
+    """A steep final penalty fades within a few steps, and following that trend would overshoot."""
+    now, before = (
+        window_spread(upwind.lattice, np.where(upwind.dead, -np.inf, each))[1] for each in (values, last)
+    )
+    return now < 0.7 * before
 
 
 def _final_values(upwind: Upwind) -> tuple[np.ndarray, np.ndarray]:

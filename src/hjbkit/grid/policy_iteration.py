@@ -42,6 +42,7 @@ class PolicyIteration:
     """Whether there is too little discount to keep a wrong plan's values near the right ones."""
     inverse: Inverse = field(default_factory=Inverse)
     """Kept from one equation to the next, since its factors precondition similar ones."""
+    rounds: int = 0
 
     def first_values(self, terms: Terms) -> np.ndarray:
         zero = np.zeros(self.upwind.size)
@@ -64,7 +65,7 @@ class PolicyIteration:
         earlier: Coefficients | None = None
         for round_ in range(300 + 4 * int(lattice.cells.max() ** 0.5)):
             stake = stakes(lattice, np.where(upwind.dead, -np.inf, values))
-            scale = stake.min()
+            scale, self.rounds = stake.min(), self.rounds + 1
             smooth = allowed & upwind.clear & stencils.smoothness(upwind.stencils, values, scale)
             process, runaway = upwind.best(values, smooth, stake, max(self.pace, terms.decay))
             if earlier is not None and stalls > 1:

@@ -20,8 +20,11 @@ FINE_ENOUGH = 32
 
 
 def commitment(cells: int) -> float:
-    """The share of a window crossing for which the policy expects its control to be held."""
-    return min(1 / 400, 2.5 / cells)
+    """The share of a window crossing for which the policy expects its control to be held.
+
+    It outlasts the default step of `simulate`, or a path that waits beside a cliff would fall off.
+    """
+    return float(np.clip(2.5 / cells, 1 / 500, 1 / 400))
 
 
 class PolicyTable(NamedTuple):

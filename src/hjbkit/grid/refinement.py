@@ -33,7 +33,11 @@ def refine_until_accurate(ladder: Ladder, insist: bool) -> None:
     scheme, dim = ladder.scheme, ladder.space.dim
 
     def budget(effort: float) -> Callable[[Lattice], float]:
-        return lambda lattice: max(scheme.effort(lattice) / effort, scheme.bytes_for(lattice) / ladder.memory)
+        def used(lattice: Lattice) -> float:
+            toil = ladder.levels[-1].toil if ladder.levels and effort == 1 else 1
+            return max(toil * scheme.effort(lattice) / effort, scheme.bytes_for(lattice) / ladder.memory)
+
+        return used
 
     usual, granted = budget(1), budget(MOST_EFFORT if insist else 1)
     cells, thorough = scheme.first_cells[dim - 1], scheme.thorough_cells[dim - 1]

@@ -20,7 +20,7 @@ from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
 
 MOST_STATES = 4
-DEFAULT_TOLERANCE = 1e-3
+DEFAULT_TOLERANCE, ROUGH = 1e-3, 2e-2
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Grid(KnownKeywords):
             truncation=found.truncation,
             infinite_share=float(np.mean(tables.value(space.in_all_regimes(space.sample(1024))) == -np.inf)),
             undecided_share=found.undecided,
+            advice=_advice(tables) if found.error > ROUGH else "",
         )
         solution = Solution(problem, tables, report, evaluated=model.has("policy"))
         if self.tol is not None and not found.error <= self.tol:
@@ -107,6 +108,24 @@ def require_few_states(problem: Problem) -> None:
         )
 
 
+def _advice(tables: Tables) -> str:
+    """A value that is steep near zero, as where a few cases start an epidemic, needs a log axis."""
+    space, lattice = tables.lattice.space, tables.lattice
+    values = lattice.in_window(tables.surface.values)[0]
+    for axis in np.flatnonzero(
+        ~np.array(space.logs) & (space.window[0, :, 0] >= 0) & ~lattice.periodic[:, 0]
+    ):
+        known = np.where(np.isfinite(values), values, np.nan)
+        rises = np.nansum(
+            np.abs(np.diff(np.moveaxis(known, axis, 0), axis=0)).reshape(values.shape[axis] - 1, -1), 1
+        )
+        if rises[: max(1, len(rises) // 10)].sum() > 0.35 * rises.sum() and not space.faces("exit")[0, axis]:
+            return (
+                f"the value is steep near {space.face_name(0, axis)}: give it scale='log' and a small `low`"
+            )
+    return "this is rough: ask for a `tol`, narrow the window, or compare with Neural()"
+
+
 def _require_an_answer(model: Model, ladder: Ladder) -> None:
     level, found = ladder.levels[-1], ladder.found
     ladder.require_finite_tail()
@@ -123,7 +142,12 @@ def _require_an_answer(model: Model, ladder: Ladder) -> None:
         level.lattice.in_window(level.at_start.values) > -np.inf
     ) > 1:
         return
-    causes = ["breaks a constraint (an obstacle or a 'constrain' face)"] * bool(constrained)
+    fences = [
+        model.space.face_name(side, axis) for side, axis, _ in np.argwhere(model.space.faces("constrain"))
+    ]
+    causes = [
+        f"breaks a constraint ({' or '.join(fences + ['the obstacle'] * model.has('obstacle'))})"
+    ] * constrained
     causes.append(
         "runs up an endless cost" if model.discount_rate else "runs up a cost for ever, undiscounted"
     )

@@ -10,14 +10,17 @@ from hjbkit.grid.closure import Closure, Episode, upwind_edge
 from hjbkit.grid.fixed_point import endless_gain
 from hjbkit.grid.lattice import Lattice
 from hjbkit.grid.level import Level
-from hjbkit.grid.marching import MOST_SLICES, Slice, march
+from hjbkit.grid.marching import MOST_SLICES, march
 from hjbkit.grid.policy_iteration import PolicyIteration, Solved, Terms
 from hjbkit.grid.policy_table import PolicyTable
 from hjbkit.grid.resting import rest_points
+from hjbkit.grid.slices import Slice
 from hjbkit.grid.timeline import Timeline
 from hjbkit.grid.upwind import Upwind
 from hjbkit.problem.model import Model
 from hjbkit.process.scales import HARDLY_DISCOUNTED, Scales
+
+USUAL_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,9 @@ class UpwindScheme:
         edge = None
         if lattice.space.faces("open").any() and self.high_order:
             edge = upwind_edge(iteration, episodes, slices[0].values, closure)
+        toil = 1.0 if model.has("final") else max(1, iteration.rounds / USUAL_ROUNDS)
         policy = functools.partial(self._policy, slices)
-        return Level(lattice, values, edge, upwind.saw_target, policy, times, high_order=True)
+        return Level(lattice, values, edge, upwind.saw_target, policy, times, True, toil)
 
     def _policy(self, slices: list[Slice]) -> PolicyTable:
         controls = np.hstack([piece.controls for piece in slices])

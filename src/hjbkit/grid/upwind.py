@@ -91,7 +91,7 @@ class Upwind(Terrain):
         """Choose at every node, and bury those that can neither go on nor quit, layer by layer."""
         process, runaway = self._choose(question, None)
         question = question._replace(friction=np.where(runaway, restraint, question.friction))
-        again, layers = runaway, 0
+        again, layers, deepest = runaway, 0, 0
         while True:
             if (nodes := np.flatnonzero(again)).size:
                 for field, new in zip(process, self._choose(question, nodes)[0], strict=True):
@@ -102,13 +102,16 @@ class Upwind(Terrain):
             if not dying.any():
                 break
             self.bury(dying)
-            again, layers = self.lattice.largest_near(dying) & ~self.dead, layers + 1
+            again = self.lattice.largest_near(dying) & ~self.dead
+            for node in self._in_window(dying)[:1]:
+                layers, deepest = layers + 1, node
         exact = self.model.space.dim == 1 and not self.model.has("final")
         if layers > MOST_LAYERS and not exact and self._in_window(~self.dead).size:
             raise ProblemError(
-                "From part of the window a constraint cannot be kept, and with noise, regimes, a horizon or "
-                "unbounded controls the grid cannot tell how far that part reaches. Shrink the window to "
-                "where it can be kept, bound the `Box`, or make the face an 'exit' with a penalty."
+                f"From part of the window, as from {describe(self.model, self.states, deepest)}, a constraint cannot "
+                "be kept, and the upwind scheme cannot tell how far that part reaches. Shrink the window to where it "
+                "can be kept, or make the face an 'exit' with a penalty. Without noise, regimes or a horizon, "
+                "`Choices` work too."
             )
         self._question.incumbent[:] = process.control
         return process, runaway & (process.running > -np.inf)
@@ -121,7 +124,10 @@ class Upwind(Terrain):
         process, runaway = choose(
             self.model, self.crossing_time, self.fenced, question if nodes is None else question.take(nodes)
         )
-        motion = process.drift.sum(axis=0) + process.covariance.sum(axis=(0, 1)) + process.control.sum(axis=0)
+        with np.errstate(invalid="ignore"):
+            motion = (
+                process.drift.sum(axis=0) + process.covariance.sum(axis=(0, 1)) + process.control.sum(axis=0)
+            )
         sound = (process.running < np.inf) & np.isfinite(motion) & (process.switching >= 0).all(axis=0)
         if not sound.all():
             self._diagnose(process, np.arange(self.size) if nodes is None else nodes, ~sound, active)

@@ -124,7 +124,10 @@ def require_defined(model: Model, state: State) -> None:
                 f"not be above high={high[k, lane]:g}."
             )
     if fault := _first_fault(model, state, outputs):
-        raise ProblemError(f"{fault}. Define it there, or change the axes or the controls to leave that out.")
+        cure = "Define it there, or change the axes or the controls to leave that out"
+        if fault.startswith("`final` returns an unusable"):
+            cure = "It must be finite: use a penalty for a state that the process must not end in"
+        raise ProblemError(f"{fault}. {cure}.")
     if model.has("regimes"):
         _require_generator(model, state, outputs["regimes"])
 

@@ -67,7 +67,7 @@ def _without_numbers(jaxpr: Any) -> tuple[Any, list[Any]]:
     lifted: dict[Any, Any] = {}
 
     def lift(atom: Any, kept: tuple[float, ...] = (-1, 0, 1)) -> Any:
-        is_number = isinstance(atom, core.Literal) and atom.aval.dtype == np.float64 and not atom.aval.shape
+        is_number = atom.aval.dtype == np.float64 and not atom.aval.shape and isinstance(atom, core.Literal)
         if not is_number or float(atom.val) in kept or len(lifted) >= MOST_LIFTED:
             return atom
         lifted[variable := core.Var(atom.aval)] = float(atom.val)

@@ -26,6 +26,8 @@ class Report:
     """Whether a network passed `verify`."""
     measure: str = "the value's range"
     """What `error` is divided by."""
+    advice: str = ""
+    """What to try, if the error is large."""
 
     @classmethod
     def restore(cls, fields: Any) -> "Report":
@@ -51,4 +53,6 @@ class Report:
             rows["infinite value"] = (
                 f"on {self.infinite_share:.1%} of the window, give or take {self.undecided_share:.1%}"
             )
+        if self.advice:
+            rows["advice"] = self.advice
         return "\n".join(f"{name:<17}{text}" for name, text in rows.items())
