@@ -29,6 +29,7 @@ for axes, name in zip(panels.flat, names, strict=False):
         for regime in range(problem.space.regimes):
             axes.plot(x, solution.value(x, regime=regime))
         axes.set_xscale(states[0].scale)
+        axes.minorticks_off()
     else:
         axes.pcolormesh(*lines.values(), solution.value(x).squeeze().T)
         axes.set_ylabel(shown[1].name)

@@ -204,8 +204,8 @@ def test_states_that_are_infeasible_only_past_the_window():
         drift=lambda x, u: jnp.array([-1, 1]) * 0.3 * (1 - u) * x[0] * x[1] - jnp.array([0, 0.1]) * x[1],
         objective=hk.Minimize(running=lambda x, u: u**2, discount_rate=1e-4),
     )
-    solution = hk.solve(problem, hk.Grid(points=41))
-    earned = hk.simulate(problem, solution.policy, [0.99, 0.01], duration=1500).returns
+    solution = hk.solve(problem)
+    (earned,) = hk.simulate(problem, solution.policy, [0.99, 0.01], duration=1500).returns
     assert earned == pytest.approx(solution.value([0.99, 0.01]), rel=0.03)
 
 

@@ -142,9 +142,7 @@ def _require_an_answer(model: Model, ladder: Ladder) -> None:
         level.lattice.in_window(level.at_start.values) > -np.inf
     ) > 1:
         return
-    fences = [
-        model.space.face_name(side, axis) for side, axis, _ in np.argwhere(model.space.faces("constrain"))
-    ]
+    fences = [model.space.face_name(*at[:2]) for at in np.argwhere(model.space.faces("constrain"))]
     causes = [
         f"breaks a constraint ({' or '.join(fences + ['the obstacle'] * model.has('obstacle'))})"
     ] * constrained
