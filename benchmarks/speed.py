@@ -104,10 +104,8 @@ def commands():
             "`hjbkit solve fishery.py --returns`": [*solve, "--returns"],
             "`hjbkit solve car-on-hill`": ["-m", "hjbkit", "solve", "car-on-hill", "--out", folder],
         }.items():
-            print(
-                f"| {name} | {shown(best_time(lambda a=arguments: whole_process(*a), 3, 8)[0])} | |",
-                flush=True,
-            )
+            runs = [whole_process(*arguments)[:2] for _ in range(1 if "car" in name else 3)]
+            print(f"| {name} | {shown(min(runs)[0])} | {min(runs)[1]:.1f} GB |", flush=True)
 
 
 def small():

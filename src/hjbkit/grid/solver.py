@@ -111,18 +111,13 @@ def require_few_states(problem: Problem) -> None:
 def _advice(tables: Tables) -> str:
     """A value that is steep near zero, as where a few cases start an epidemic, needs a log axis."""
     space, lattice = tables.lattice.space, tables.lattice
-    values = lattice.in_window(tables.surface.values)[0]
-    for axis in np.flatnonzero(
-        ~np.array(space.logs) & (space.window[0, :, 0] >= 0) & ~lattice.periodic[:, 0]
-    ):
-        known = np.where(np.isfinite(values), values, np.nan)
-        rises = np.nansum(
-            np.abs(np.diff(np.moveaxis(known, axis, 0), axis=0)).reshape(values.shape[axis] - 1, -1), 1
-        )
-        if rises[: max(1, len(rises) // 10)].sum() > 0.35 * rises.sum() and not space.faces("exit")[0, axis]:
-            return (
-                f"the value is steep near {space.face_name(0, axis)}: give it scale='log' and a small `low`"
-            )
+    values = lattice.in_window(np.where(tables.surface.values > -np.inf, tables.surface.values, np.nan))[0]
+    for axis, (log, ends) in enumerate(zip(space.logs, space.ends, strict=True)):
+        rises = np.abs(np.diff(np.moveaxis(values, axis, 0), axis=0))
+        steep = np.nansum(rises[: max(1, len(rises) // 10)]) > 0.35 * np.nansum(rises)
+        if steep and not log and space.window[0, axis] >= 0 and ends[0] not in ("exit", "periodic"):
+            face = space.face_name(0, axis)
+            return f"the value is steep near {face}: give it scale='log' and a small `low`"
     return "this is rough: ask for a `tol`, narrow the window, or compare with Neural()"
 
 
@@ -143,16 +138,14 @@ def _require_an_answer(model: Model, ladder: Ladder) -> None:
     ) > 1:
         return
     fences = [model.space.face_name(*at[:2]) for at in np.argwhere(model.space.faces("constrain"))]
-    causes = [
-        f"breaks a constraint ({' or '.join(fences + ['the obstacle'] * model.has('obstacle'))})"
-    ] * constrained
+    fences += ["the obstacle"] * model.has("obstacle")
+    causes = [f"breaks a constraint ({' or '.join(fences)})"] * constrained
     causes.append(
         "runs up an endless cost" if model.discount_rate else "runs up a cost for ever, undiscounted"
     )
     raise ProblemError(
         f"The problem has no finite value: from every state, every path {' or '.join(causes)}. "
-        + "Relax the constraint, or add controls that can keep it; noise across it never can. "
-        * bool(constrained)
+        + "Relax the constraint, or add controls that can keep it; noise across it never can. " * constrained
         + "Against endless cost, raise `discount_rate`, or add a target or an 'exit' face that can be "
         "reached. If the payoff is infinite on a face at zero, leave that face out with scale='log'."
     )

@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 
 from hjbkit.arrays import is_traced
-from hjbkit.errors import AccuracyError, Error, ProblemError
-from hjbkit.grid.solver import MOST_STATES, Grid
+from hjbkit.errors import Error, ProblemError
+from hjbkit.grid.solver import MOST_STATES
 from hjbkit.grid.tables import Tables
 from hjbkit.learning.bridge import Bridge
+from hjbkit.learning.doubt import best_effort, doubt_at_nodes
 from hjbkit.learning.estimate import Estimate, usable
-from hjbkit.learning.exploration import LEVELS, POINTS, Explorer, mesh
+from hjbkit.learning.exploration import LEVELS, Explorer, mesh
 from hjbkit.learning.fit_report import FitReport
 from hjbkit.learning.identification import MOST_CHOICES, identified
-from hjbkit.learning.logs import Log, read_log
+from hjbkit.learning.logs import read_log
 from hjbkit.problem.arguments import as_count, as_positive
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.controls import Box
 from hjbkit.problem.objective import Maximize
-from hjbkit.problem.problem import Problem, require_states
+from hjbkit.problem.problem import require_states
 from hjbkit.progress import log, showing_progress
 from hjbkit.solution.queries import Policy
 from hjbkit.solution.solution import Solution
-from hjbkit.solving.verbs import solve
 from hjbkit.threads import long_call
 
 LEAST_STEPS, MOST_STEPS = 100, 10**8
@@ -47,7 +47,6 @@ ROUNDS = {
 FINAL_POINTS, SMOOTH_POINTS = (513, 141, 37, 15), (513, 81, 25, 11)
 """By dimension. Noise takes the scheme of high order, which needs fewer."""
 FINAL_LEVELS = (17, 7, 5, 3)
-FOLDS, STANDARD_ERRORS = 5, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,15 +161,10 @@ def _solved(
     # Held choices resolve a value's kinks far better than upwinding does.
     if isinstance(controls, Box) and not problem.model.random:
         problem = problem.replace(controls=mesh(controls.low, controls.high, FINAL_LEVELS))
-    solution = _best_effort(problem, SMOOTH_POINTS if problem.model.random else FINAL_POINTS)
+    solution = best_effort(problem, SMOOTH_POINTS if problem.model.random else FINAL_POINTS)
     tables, space = solution.representation, found.problem.space
     assert isinstance(tables, Tables)
-    try:
-        doubt = _doubt(problem, estimate, usable(space, seen), tables)
-    except Error:  # a part of the experience gives no model, so nothing is known of the error
-        doubt = np.full(
-            tables.lattice.size, np.ptp(tables.surface.values[np.isfinite(tables.surface.values)])
-        )
+    doubt = doubt_at_nodes(problem, estimate, usable(space, seen), tables)
     sample = space.in_all_regimes(space.sample(1024))
     values, doubts = tables.value(sample), tables.lattice.interpolate(doubt, sample.y)
     finite = np.isfinite(values)
@@ -185,29 +179,3 @@ def _solved(
         error=solution.report.error + float(doubts[finite].mean() / scale),
     )
     return LearnedSolution(solution, bridge, found.report, explorer.transitions)
-
-
-def _doubt(problem: Problem, estimate: Estimate, seen: Log, tables: Tables) -> np.ndarray:
-    """At each node: the value's sampling error by the jackknife, and all that caution takes off."""
-    nodes, folds, values = tables.lattice.states(), seen.folds(FOLDS), []
-    for k in range(FOLDS if estimate.motion.variance or estimate.payoffs.luck is not None else 0):
-        other = estimate.refitted(seen.take(folds != k))
-        variant = other.problem(problem.states, problem.controls, problem.objective.rate)
-        values.append(_best_effort(variant, POINTS).representation.value(nodes))
-    doubt = (
-        STANDARD_ERRORS * np.sqrt(FOLDS - 1) * np.std(np.nan_to_num(values, neginf=0), axis=0)
-        if values
-        else 0.0
-    )
-    assert estimate.attitude is not None
-    trusting = estimate.attitude._replace(hazard=0.0)
-    pair = [problem, problem.replace(params=dataclasses.replace(estimate, attitude=trusting))]
-    wary, bold = (np.nan_to_num(_best_effort(p, POINTS).representation.value(nodes), neginf=0) for p in pair)
-    return doubt + np.abs(bold - wary)
-
-
-def _best_effort(problem: Problem, points: tuple[int, ...]) -> Solution:
-    try:
-        return solve(problem, Grid(points=points[len(problem.states) - 1]))
-    except AccuracyError as error:  # its report says how far it can be trusted
-        return error.solution

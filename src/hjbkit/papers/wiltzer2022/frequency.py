@@ -148,11 +148,19 @@ def _tuned(task: Task, atoms: int, frequency: float, seconds: float) -> Settings
         "start": (0.0, task.value.min(), task.value.mean(), task.value.max()),
         "hold": (0.0, 0.1, 0.3),
     }
-    best = Settings(atoms, 32, 0.1, 3.0, 0.1, 0.0)
-    sizes = [best._replace(cells=cells, rate=rate) for cells in (8, 32, 128) for rate in options["rate"]]
-    best, before = min(sizes, key=error), None
-    while best != before:
-        before = best
-        for field, values in options.items():
-            best = min((best._replace(**{field: value}) for value in values), key=error)  # type: ignore[arg-type]
-    return best
+
+    def descended(best: Settings) -> Settings:
+        sizes = [best._replace(cells=cells, rate=rate) for cells in (8, 32, 128) for rate in options["rate"]]
+        best, before = min(sizes, key=error), None
+        while best != before:
+            before = best
+            for field, values in options.items():
+                best = min((best._replace(**{field: value}) for value in values), key=error)  # type: ignore[arg-type]
+        return best
+
+    # One search alone ends in a poor local best now and then.
+    plain, informed = (
+        Settings(atoms, 32, 0.1, 3.0, 0.1, 0.0),
+        Settings(atoms, 32, 0.1, 3.0, 0.3, task.value.mean(), 0.3),
+    )
+    return min(descended(plain), descended(informed), key=error)
