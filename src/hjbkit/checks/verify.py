@@ -74,12 +74,7 @@ def verify(solution: Solution, *, tol: float = TOLERANCE, seed: int = 0) -> Verd
         as_count("`seed`", seed, 0),
     )
     model, found = with_fastest_search(model), solution.representation
-    time_scale = time_scale_of(model, found)
-    verdict = judge(Trial(model, found, time_scale), solution.evaluated, tol, seed)
-    if verdict.earned_gap > tol and found.kind == "grid" and model.can_exit and not model.has("diffusion"):
-        # A table's policy may wait closer to a costly end than one of these long steps.
-        return judge(Trial(model, found, time_scale, haste=0.1), solution.evaluated, tol, seed)
-    return verdict
+    return judge(Trial(model, found, time_scale_of(model, found)), solution.evaluated, tol, seed)
 
 
 def rehearse(trial: Trial, evaluated: bool) -> None:

@@ -155,7 +155,8 @@ def _tuned(task: Task, atoms: int, frequency: float, seconds: float) -> Settings
         while best != before:
             before = best
             for field, values in options.items():
-                best = min((best._replace(**{field: value}) for value in values), key=error)  # type: ignore[arg-type]
+                changes: list[Any] = [{field: value} for value in values]
+                best = min((best._replace(**change) for change in changes), key=error)
         return best
 
     # One search alone ends in a poor local best now and then.
