@@ -62,12 +62,12 @@ class Frame:
     def place(self, y: Array, u: Array = None) -> Array:
         """Each input's share of the box, (inputs, ...), from `y` (d, ...) and perhaps `u` (m, ...)."""
         xp = namespace(y)
-        inputs = (y if u is None else xp.concatenate([y, u])).T
-        count = inputs.shape[-1]
-        shares = (inputs - self.low[:count]) / self.width[:count]
+        inputs = y if u is None else xp.concatenate([y, u])
+        column = (slice(len(inputs)), *[None] * (y.ndim - 1))
+        shares = (inputs - self.low[column]) / self.width[column]
         if "circle" in self.kinds:
-            shares -= xp.floor(shares) * (np.array(self.kinds[:count]) == "circle")
-        return xp.clip(shares, 0, 1).T
+            shares -= xp.floor(shares) * (np.array(self.kinds)[column] == "circle")
+        return xp.clip(shares, 0, 1)
 
     def overshoot(self, y: Array) -> Array:
         """How far states (..., d) are past the box, in window widths."""

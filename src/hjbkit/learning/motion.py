@@ -16,7 +16,7 @@ from hjbkit.learning.splines import Fit, Separable, shapes_for
 
 PRECISION = 1e-3
 PASSES = 5
-SAMPLE = 4000
+SAMPLE, ENOUGH_FOR_NOISE = 4000, 100_000
 CLEARANCE = 2.5
 """Steps that start within this many standard deviations of an end are bent by it, or seen only if they miss it."""
 
@@ -148,6 +148,7 @@ def _clear_of_ends(
 
 
 def _noise(fitter: _Fitter, drift: Separable, log: Log, expected: Forecast) -> tuple[Separable | None, Array]:
+    log, expected = log.take(rows := _some(log, ENOUGH_FOR_NOISE)), expected.take(rows)
     frame, miss = fitter.frame, log.move - expected.move
     noisy = _is_noise(frame, log, miss)
     if not noisy.any():
@@ -224,8 +225,12 @@ def _widened(fit: Fit, share: float) -> Fit:
     return fit._replace(low=fit.low - margin, high=fit.high + margin)
 
 
-def _some(log: Log, count: int = SAMPLE) -> slice:
-    return slice(None, None, 1 + len(log.dt) // count)
+def _some(log: Log, count: int = SAMPLE) -> Any:
+    """At random, as a stride could keep step with the controls."""
+    rows = len(log.dt)
+    return (
+        slice(None) if rows <= count else np.sort(np.random.default_rng(0).choice(rows, count, replace=False))
+    )
 
 
 def _rms(rows: np.ndarray) -> np.ndarray:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, namespace
+from hjbkit.arrays import Array, compiled, map_lanes, namespace
 from hjbkit.learning.frame import LABELS, Frame
 
 KNOTS = 256
-ROWS_AT_ONCE = 2**11
+WORTH_COMPILING = 2**13
 
 Term = tuple[int, ...]
 """A product, given by the number of one shape for each input. Shape zero is the constant."""
@@ -108,9 +108,9 @@ class Separable:
     def __call__(self, shares: Array) -> Array:
         """From (inputs,) to (outputs,) if traced, else from (inputs, rows) to (outputs, rows)."""
         xp = namespace(shares)
-        if xp is np and shares.shape[1] > ROWS_AT_ONCE:
-            starts = range(0, shares.shape[1], ROWS_AT_ONCE)
-            return np.hstack([self(shares[:, k : k + ROWS_AT_ONCE]) for k in starts])
+        if xp is np and shares.shape[1] > WORTH_COMPILING:
+            with jax.enable_x64(True):
+                return map_lanes(functools.partial(_in_lanes, jax.device_put(self)), shares, lanes=2**13)
         index, weights = stencil(shares.T)
         index += (KNOTS + 2) * np.arange(len(shares), dtype=np.int32)[:, None]
         coefficients = self.tables.reshape(-1, self.room).take(index, axis=0, mode="clip")
@@ -118,6 +118,9 @@ class Separable:
         factors: Array = sum(weights[..., k, None] * coefficients[..., k, :] for k in range(3))
         products = math.prod(factors[..., k, :] for k in range(len(shares)))
         return xp.clip(products @ self.owners, self.bounds[0], self.bounds[1]).T
+
+
+_in_lanes = compiled(jax.vmap(Separable.__call__, (None, -1), -1))
 
 
 def _merged(shapes: list[Shapes], fit: Fit) -> list[list[np.ndarray]]:
