@@ -27,6 +27,7 @@ class Program:
         self._hash = hash(self._key)
 
     def reads(self, argument: int) -> bool:
+        """Counted from the end, as newer JAX puts the constants first."""
         wanted, jaxpr = self.jaxpr.invars[argument], self.jaxpr
         return any(
             atom is wanted for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for atom in atoms
@@ -58,7 +59,8 @@ def freeze(function: Callable[..., list[Array]], numbers: Any, *examples: Array)
         jax.device_put([np.array(each) for each in (*traced.consts, *written)]),
         Program(jaxpr),
     )
-    read = [leaf if program.reads(k) else None for k, leaf in enumerate(jax.tree.leaves(numbers))]
+    leaves = jax.tree.leaves(numbers)
+    read = [leaf if program.reads(k) else None for k, leaf in enumerate(leaves, -len(leaves) - len(examples))]
     return Frozen(closed_over, jax.device_put(read), program)
 
 
