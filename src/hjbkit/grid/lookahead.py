@@ -81,6 +81,11 @@ class Lookahead:
         _, chosen = jax.lax.while_loop(lambda state: state[0].any(), decide_some, (waiting, best))
         return self.model.choices[:, chosen]
 
+    def where_plain(self, state: State) -> Array:
+        """The table's control, or NaN where it must be weighed against its rival."""
+        best, rival = self.pairs[:, self.lattice.nearest(state.y)]
+        return jnp.where(best == rival, self.model.choices[:, best], jnp.nan)
+
     def _decide(self, y: Array, best: Array, rival: Array) -> Array:
         choices, lanes = self.model.choices, y.shape[1]
         count, lane = choices.shape[1], jnp.arange(lanes)

@@ -114,7 +114,7 @@ def _advice(tables: Tables) -> str:
     values = lattice.in_window(np.where(tables.surface.values > -np.inf, tables.surface.values, np.nan))[0]
     for axis, (log, ends) in enumerate(zip(space.logs, space.ends, strict=True)):
         rises = np.abs(np.diff(np.moveaxis(values, axis, 0), axis=0))
-        steep = np.nansum(rises[: max(1, len(rises) // 10)]) > 0.35 * np.nansum(rises)
+        steep = np.nansum(rises[: max(1, len(rises) // 10)]) > 0.2 * np.nansum(rises)
         if steep and not log and space.window[0, axis] >= 0 and ends[0] not in ("exit", "periodic"):
             face = space.face_name(0, axis)
             return f"the value is steep near {face}: give it scale='log' and a small `low`"

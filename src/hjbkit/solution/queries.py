@@ -53,17 +53,23 @@ class Policy:
 
     def __call__(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         if (numbers := _one_state(self.outline, x, t, regime)) is not None:
-            u = self._at_one_state(numbers)
-            if not math.isnan(u[0]):  # else the long way says what is wrong
-                return u.reshape(self.outline.control_shape).copy()
+            for short_cut in self._short_cuts:
+                if not math.isnan(
+                    (u := short_cut(numbers))[0]
+                ):  # in the end, the long way says what is wrong
+                    return u.reshape(self.outline.control_shape).copy()
         return ask(self.outline, self.representation.control, x, t, regime, self.outline.control_shape, True)
 
     @functools.cached_property
-    def _at_one_state(self) -> Callable[[np.ndarray], np.ndarray]:
-        """The checks and the law in one compiled call, for control loops."""
+    def _short_cuts(self) -> list[Callable[[np.ndarray], np.ndarray]]:
+        """The checks and the law in one compiled call, for control loops. A costly law has a cheap one before it."""
         with jax.enable_x64(True):
-            law = self.representation.law
-        return quick_call(_control_at, (self.outline.space, np.float64(self.outline.horizon), law))
+            law, space = self.representation.law, self.outline.space
+        cheap = getattr(type(law), "where_plain", None)
+        laws = [jax.tree_util.Partial(cheap, law), law] if cheap else [law]
+        calls = [quick_call(_control_at, (space, np.float64(self.outline.horizon), each)) for each in laws]
+        calls[-1](np.append(space.bounds[0], [0, 0]))  # compiled now, and not in the middle of the loop
+        return calls
 
     def tabulated(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The control from the table alone, which is all that a file knows without the model."""
