@@ -168,9 +168,8 @@ def _save_figure(figure: Any, path: Path) -> None:
 @contextlib.contextmanager
 def _errors_as_messages() -> Iterator[None]:
     def interrupt(*_: Any) -> None:
-        threading.Timer(
-            0.7, os._exit, [130]
-        ).start()  # JAX swallows an exception that strikes while it tidies up
+        # JAX swallows an exception that strikes while it tidies up.
+        threading.Timer(0.7, os._exit, [130]).start()
         raise KeyboardInterrupt
 
     before = signal.signal(signal.SIGINT, interrupt)

@@ -125,21 +125,21 @@ class Estimate:
 
 def usable(space: Space, log: Log) -> Log:
     near = log.take(within_reach(space, log.y))
-    _require_rows(near.take(~near.ended), LEAST_ROWS)
+    _require_rows(int(np.sum(~near.ended)), LEAST_ROWS)
     return near.joined(space)
 
 
 def _coefficients(frame: Frame, endings: Endings, log: Log, like: Estimate | None) -> tuple[Motion, Payoffs]:
     free = log.take(~log.ended & ~log.walled(frame.span))
-    _require_rows(free, 5)
+    _require_rows(len(free.dt), 5)
     motion = fit_motion(frame, free, endings.clearance, like.motion if like else None)
     return motion, fit_payoffs(frame, endings, motion, log.take(log.ended), like.payoffs if like else None)
 
 
-def _require_rows(log: Log, least: int) -> None:
-    if len(log.dt) < least:
+def _require_rows(count: int, fewest: int) -> None:
+    if count < fewest:
         raise ProblemError(
-            f"Only {len(log.dt)} transitions start in or near the window of `states` and go on freely, and "
+            f"Only {count} transitions start in or near the window of `states` and go on freely, and "
             f"{LEAST_ROWS} are the least that can be fitted. Give more, or check the axes' bounds and order."
         )
 

@@ -49,8 +49,8 @@ def forecast(frame: Frame, drift: Separable, log: Log) -> Forecast:
     def velocity(log: Log, ahead: Array) -> np.ndarray:
         return drift(frame.place(log.y + ahead * log.dt, log.u))
 
-    first, few = velocity(log, 0), log.take(_some(log))
-    start = first[:, _some(log)]
+    first, rows = velocity(log, 0), _some(log)
+    few, start = log.take(rows), first[:, rows]
     if np.all(_rms(velocity(few, start / 2) - start) <= PRECISION * _rms(start)):
         return Forecast(first * log.dt, log.y + first * log.dt / 2)
     second = velocity(log, first / 2)

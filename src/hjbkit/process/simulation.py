@@ -172,11 +172,11 @@ def _is_over(model: Model, walk: Walk, clock: Clock) -> bool:
     event, t = np.asarray(walk.event), np.asarray(walk.state.t)
     for lane in np.flatnonzero(event == Event.UNDEFINED)[:1]:
         state, u = jax.tree.map(operator.itemgetter((..., [lane])), jax.device_get((walk.state, walk.u)))
-        raise undefined_step(model, state, u, clock.dt)
+        raise _undefined_step(model, state, u, clock.dt)
     return bool(np.all((event != 0) | ((t >= clock.end) & (clock.end < model.horizon))))
 
 
-def undefined_step(model: Model, state: State, u: np.ndarray, dt: float) -> ProblemError:
+def _undefined_step(model: Model, state: State, u: np.ndarray, dt: float) -> ProblemError:
     """Says what went wrong in the step from one state."""
     now = model.at(state)
     reach = np.nan_to_num(now.drift(state.y, u)) * dt * np.linspace(0, 2, 33)

@@ -54,9 +54,8 @@ class Policy:
     def __call__(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         if (numbers := _one_state(self.outline, x, t, regime)) is not None:
             for short_cut in self._short_cuts:
-                if not math.isnan(
-                    (u := short_cut(numbers))[0]
-                ):  # in the end, the long way says what is wrong
+                u = short_cut(numbers)
+                if not math.isnan(u[0]):  # in the end, the long way says what is wrong
                     return u.reshape(self.outline.control_shape).copy()
         return ask(self.outline, self.representation.control, x, t, regime, self.outline.control_shape, True)
 
