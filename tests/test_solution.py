@@ -1,5 +1,7 @@
 """Queries, figures and files."""
 
+import json
+import saved_problems
 from pathlib import Path
 
 import jax
@@ -11,6 +13,8 @@ import xarray as xr
 from conftest import solved, window_points
 
 import hjbkit as hk
+
+FILES = Path(__file__).with_name("files")
 
 
 @pytest.fixture
@@ -196,3 +200,12 @@ class TestFiles:
             loaded = hk.load(Path(__file__).parent / f"files/{name}-v1.nc", problem)
             assert loaded.value(x) == pytest.approx(value, rel=2e-3)
             assert loaded.policy(x) == pytest.approx(control, rel=2e-3)
+
+    @pytest.mark.parametrize("record", sorted(FILES.glob("*.json")), ids=lambda path: path.stem)
+    def test_saved_files_answer_as_they_did_when_written(self, record):
+        expected = json.loads(record.read_text(encoding="utf-8"))
+        problem = getattr(saved_problems, record.stem.rpartition("-")[0])()
+        for case, given in (("alone", None), ("with_problem", problem)):
+            found = saved_problems.answers(hk.load(record.with_suffix(".nc"), given))
+            for query, answers in expected[case].items():
+                np.testing.assert_allclose(found[query], answers, rtol=1e-7, atol=1e-9, err_msg=query)
