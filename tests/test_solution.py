@@ -1,7 +1,6 @@
 """Queries, figures and files."""
 
 import json
-import saved_problems
 from pathlib import Path
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import saved_problems
 import xarray as xr
 from conftest import solved, window_points
 

@@ -7,14 +7,14 @@ length compiles nothing.
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from hjbkit.threads import on_all_cores
 
-Array: TypeAlias = Any
+type Array = Any
 """A NumPy or a JAX array, traced or not."""
 
 P = ParamSpec("P")
@@ -25,12 +25,10 @@ FEW_ROWS = 8
 """XLA fuses arithmetic on this many rows best when it is written out; on more, it compiles too slowly."""
 # Without its barriers, XLA computes a whole Runge-Kutta step again for each of its results.
 _FAST_TO_RUN = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
-_QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 1}
-if jax.__version_info__ < (0, 11):  # later versions have the new, slower emitters alone
-    _QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 1}
 
 
-def float64(function: Callable[P, T]) -> Callable[P, T]:
+def float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run `function` in double precision, leaving the user's JAX settings alone."""
 
     @functools.wraps(function)
@@ -41,12 +39,12 @@ def float64(function: Callable[P, T]) -> Callable[P, T]:
     return scoped
 
 
-def hot_loop(function: Callable[..., T], **settings: Any) -> Callable[..., T]:
+def hot_loop[T](function: Callable[..., T], **settings: Any) -> Callable[..., T]:
     """`jax.jit` for outermost calls that run for longer than they take to compile."""
     return jax.jit(function, compiler_options=_FAST_TO_RUN, **settings)
 
 
-def compiled(function: Callable[..., T], **settings: Any) -> Callable[..., T]:
+def compiled[T](function: Callable[..., T], **settings: Any) -> Callable[..., T]:
     """`jax.jit` that compiles in about half the time, for code that runs up to a third slower."""
     nested = jax.jit(function, **settings)  # only the outermost call may have options
     outermost = jax.jit(function, compiler_options=_FAST_TO_RUN | _QUICK_TO_COMPILE, **settings)
@@ -134,7 +132,7 @@ def lanes_for(y: Array) -> int | None:
     return 256 if len(y) > 2 * FEW_ROWS and y.shape[-1] > 8 * FEW_LANES else None
 
 
-def map_lanes(function: Callable[..., T], *batches: Array, lanes: int | None = None) -> T:
+def map_lanes[T](function: Callable[..., T], *batches: Array, lanes: int | None = None) -> T:
     """Apply a compiled function to batches whose last axis has any length."""
     leaves = jax.tree.leaves(batches)
     if is_traced(*leaves):

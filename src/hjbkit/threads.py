@@ -23,7 +23,7 @@ OWNER = os.getpid()
 """The process that has JAX's threads. A forked copy has lost them, and would hang."""
 
 
-def on_all_cores(function: Callable[[Any], T], jobs: Iterable[Any], threads: int = CORES) -> list[T]:
+def on_all_cores[T](function: Callable[[Any], T], jobs: Iterable[Any], threads: int = CORES) -> list[T]:
     jobs = list(jobs)
     if len(jobs) == 1:
         return [function(jobs[0])]
@@ -39,7 +39,7 @@ def in_background(function: Callable[..., Any], *arguments: Any) -> None:
     _start(functools.partial(_as_here(function), *arguments))
 
 
-def long_call(function: Callable[P, T]) -> Callable[P, T]:
+def long_call[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Runs `function` in double precision, and lets Ctrl-C end the call at once.
 
     Python handles a signal only between its own instructions, and compiling or factorising is one of them
@@ -65,7 +65,7 @@ def long_call(function: Callable[P, T]) -> Callable[P, T]:
     return waiting
 
 
-def _as_here(function: Callable[P, T]) -> Callable[P, T]:
+def _as_here[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """In float64, and with the calling thread's other settings: JAX keeps them by thread."""
     settings = [(setting, setting.value) for setting in SETTINGS]
 
@@ -81,7 +81,7 @@ def _as_here(function: Callable[P, T]) -> Callable[P, T]:
 _unfinished: set[Future[Any]] = set()
 
 
-def _start(work: Callable[[], T]) -> tuple[threading.Thread, Future[T]]:
+def _start[T](work: Callable[[], T]) -> tuple[threading.Thread, Future[T]]:
     outcome: Future[T] = Future()
 
     def run() -> None:

@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     event: Array
 
     @classmethod
-    def at(cls, starts: State) -> "Outcome":
+    def at(cls, starts: State) -> Outcome:
         zero = np.zeros(len(starts.t))
         return cls(starts, zero, zero, zero + 1, zero.astype(int))
 

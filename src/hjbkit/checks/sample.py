@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     doomed_share: float
 
     @classmethod
-    def of(cls, model: Model, found: Any) -> "Sample":
+    def of(cls, model: Model, found: Any) -> Sample:
         regimes = np.random.default_rng(0).permutation(STATES) % model.space.regimes
         state = State.of(model.space.sample(STATES), 0.0, regimes)
         value, count = found.value(state), GROUP if model.random else 4 * GROUP

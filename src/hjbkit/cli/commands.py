@@ -31,6 +31,21 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hjbkit {hk.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command("list")
 def list_gallery() -> None:
     """List the ready problems."""
@@ -102,7 +117,7 @@ def reproduce(
         print(tables, *(f"wrote {path}" for path in written), sep="\n")
 
 
-def _solver(word: str | None, problem: "hk.Problem", settings: dict[str, Any]) -> Any:
+def _solver(word: str | None, problem: hk.Problem, settings: dict[str, Any]) -> Any:
     from hjbkit.solving.verbs import default_solver
 
     kind: Any = getattr(hk, SOLVERS[word]) if word else default_solver(problem)
@@ -123,7 +138,7 @@ def _make_folder(folder: Path) -> None:
         ) from error
 
 
-def _draw(solution: "hk.Solution", out: Path, name: str) -> list[Path]:
+def _draw(solution: hk.Solution, out: Path, name: str) -> list[Path]:
     import matplotlib.pyplot as plt
 
     from hjbkit.solution.figures import policy_parts
@@ -138,7 +153,7 @@ def _draw(solution: "hk.Solution", out: Path, name: str) -> list[Path]:
     return paths
 
 
-def _write_returns(solution: "hk.Solution", stem: Path, figures: bool) -> None:
+def _write_returns(solution: hk.Solution, stem: Path, figures: bool) -> None:
     returns, shortfall = _best_effort("Finding the return's distribution", hk.return_distribution, solution)
     returns.save(f"{stem}.nc")
     print(returns.report, f"wrote {stem}.nc", sep="\n")

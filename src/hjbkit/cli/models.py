@@ -11,7 +11,7 @@ from hjbkit import gallery
 from hjbkit.errors import ProblemError
 
 
-def find_problem(model: str, dim: int | None) -> tuple[str, "hk.Problem"]:
+def find_problem(model: str, dim: int | None) -> tuple[str, hk.Problem]:
     """A name for the results, and the problem, from a gallery name or `model.py[:name]`."""
     file, colon, name = model.rpartition(":")
     if not (colon and name.isidentifier()):
@@ -34,7 +34,7 @@ def find_problem(model: str, dim: int | None) -> tuple[str, "hk.Problem"]:
     return "-".join(filter(None, [path.stem, name])), chosen
 
 
-def _choose(variables: dict[str, Any], name: str) -> "hk.Problem":
+def _choose(variables: dict[str, Any], name: str) -> hk.Problem:
     problems = {key: value for key, value in variables.items() if isinstance(value, hk.Problem)}
     offer = (
         f"Its problems are: {', '.join(problems)}."

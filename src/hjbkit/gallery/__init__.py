@@ -48,7 +48,7 @@ def summary(name: str) -> str:
     return _entry(name)[1]
 
 
-def get(name: str, **options: Any) -> "Case":
+def get(name: str, **options: Any) -> Case:
     """The case's `.problem`, and its `.exact_value` if one is known."""
     build = getattr(importlib.import_module(f"{__name__}.{_entry(name)[0]}"), name.replace("-", "_"))
     offered = list(inspect.signature(build).parameters)

@@ -30,7 +30,7 @@ class Chain:
     @classmethod
     def empty(
         cls, lattice: Lattice, candidates: int, slots: int, discounted: bool, longest_way: float
-    ) -> "Chain":
+    ) -> Chain:
         shape = (lattice.size, candidates, slots)
         arrays = np.empty(shape[:2]), np.empty(shape, np.int32), np.empty(shape)
         return cls(lattice, *arrays, np.full(lattice.size, -np.inf), discounted, longest_way)
@@ -43,7 +43,7 @@ class Chain:
     def size(self) -> int:
         return len(self.quit)
 
-    def rows(self, plan: "Plan") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def rows(self, plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The reward, successors and weights of each node's choice; nothing where the value is -inf."""
         alive = plan.values > -np.inf
         moving = (plan.choices != QUIT) & alive

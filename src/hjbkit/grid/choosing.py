@@ -24,14 +24,14 @@ class Question(NamedTuple):
     incumbent: Array  # the control to beat, or NaN
 
     @classmethod
-    def blank(cls, model: Model, state: State) -> "Question":
+    def blank(cls, model: Model, state: State) -> Question:
         """With a flat value, and nothing in the way."""
         (dim, count), regimes = state.y.shape, model.space.regimes
         local = Local(*(np.zeros((*shape, count)) for shape in ((2, dim), (dim, dim), (regimes,), (2, dim))))
         incumbent = np.full((len(model.choices), count), np.nan)
         return cls(state, local, np.zeros((2, dim, count), bool), np.zeros(count), incumbent)
 
-    def take(self, nodes: np.ndarray) -> "Question":
+    def take(self, nodes: np.ndarray) -> Question:
         return jax.tree.map(lambda field: field.take(nodes, -1), self)
 
 

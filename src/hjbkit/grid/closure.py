@@ -58,7 +58,7 @@ class Episode(NamedTuple):
 
 
 def upwind_edge(
-    iteration: "PolicyIteration", episodes: list[Episode], values: np.ndarray, closure: Closure
+    iteration: PolicyIteration, episodes: list[Episode], values: np.ndarray, closure: Closure
 ) -> Edge:
     """What the plan would lose if each path that meets the edge ended there and lost its stake."""
     upwind, lattice = iteration.upwind, iteration.upwind.lattice

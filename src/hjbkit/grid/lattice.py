@@ -54,7 +54,7 @@ class Lattice:
     @property
     def window(self) -> tuple[slice, ...]:
         """Picks the window's nodes from an array of `shape`."""
-        return tuple(map(slice, self.padding[0, :, 0], (self.counts - self.padding[1])[:, 0]))
+        return tuple(map(slice, self.padding[0, :, 0], (self.counts - self.padding[1])[:, 0], strict=True))
 
     def layers(self, table: np.ndarray) -> np.ndarray:
         return table.reshape(-1, *self.shape)
@@ -210,7 +210,7 @@ class Lattice:
         share = position - namespace(position).floor(position)
         return sum(share * (share - 1) / 2 * self.interpolate(bends, y, layer))
 
-    def resample(self, table: np.ndarray, onto: "Lattice") -> np.ndarray:
+    def resample(self, table: np.ndarray, onto: Lattice) -> np.ndarray:
         """`interpolate_finite` at all nodes of another lattice, one axis at a time."""
         finite = table > -np.inf
         if not finite.all():

@@ -34,7 +34,7 @@ class Lookup:
     interpolated: bool = static()
 
     @classmethod
-    def of(cls, lattice: Lattice, times: np.ndarray, table: np.ndarray, interpolated: bool) -> "Lookup":
+    def of(cls, lattice: Lattice, times: np.ndarray, table: np.ndarray, interpolated: bool) -> Lookup:
         spread = [np.ptp(lattice.in_window(row)) if interpolated else 0 for row in table]
         return cls(lattice, times, table, 0.15 * np.reshape(spread, (-1, 1)), interpolated)
 

@@ -55,7 +55,7 @@ class Inverse:
         )
 
     @classmethod
-    def of_plan(cls, successor: np.ndarray, weight: np.ndarray) -> "Inverse":
+    def of_plan(cls, successor: np.ndarray, weight: np.ndarray) -> Inverse:
         size = len(weight)
         entries, columns = (
             np.hstack([np.ones((size, 1)), -weight]),
@@ -67,7 +67,7 @@ class Inverse:
         inverse.update(matrix, None, lambda: matrix)
         return inverse
 
-    def like(self, monotone: sparse.csr_array) -> "Inverse":
+    def like(self, monotone: sparse.csr_array) -> Inverse:
         inverse = Inverse()
         inverse.update(monotone, self.dim, lambda: monotone)
         return inverse

@@ -39,7 +39,7 @@ class Lookahead:
     @classmethod
     def of(
         cls, model: Model, lattice: Lattice, table: PolicyTable, values: np.ndarray, in_obstacle: Array
-    ) -> "Lookahead":
+    ) -> Lookahead:
         both = np.array([table.controls, table.rivals])
         choices = np.asarray(model.choices) if not model.continuous else np.unique(np.hstack([*both]), axis=1)
         model, pairs = model.with_choices(choices), np.zeros((2, lattice.size), np.int32)

@@ -38,7 +38,7 @@ class Padding:
     bend: Array
 
     @classmethod
-    def survey(cls, space: Space, least: int, bend: Array = BEND) -> "Padding":
+    def survey(cls, space: Space, least: int, bend: Array = BEND) -> Padding:
         # Past a log axis, reach is limited to factors of 1e5 at first and 1e30 at most.
         reach = np.where(space.logs, np.array([[12.0], [70.0]]), np.inf)[..., None]
         first, limit = bend * np.arcsinh(reach / (bend * space.width))[:, None]
@@ -56,12 +56,12 @@ class Padding:
         counts = np.minimum(np.ceil(self.share * cells - 1e-9).clip(self.least), np.floor(self.limit * cells))
         return Lattice(self.space, cells, counts.astype(int), self.bend)
 
-    def grown(self, faces: np.ndarray) -> "Padding":
+    def grown(self, faces: np.ndarray) -> Padding:
         return replace(
             self, share=np.where(faces, np.minimum(1.5 * self.share + 0.1, self.limit), self.share)
         )
 
-    def trimmed(self, lattice: Lattice, visits: np.ndarray, negligible: float) -> "Padding":
+    def trimmed(self, lattice: Lattice, visits: np.ndarray, negligible: float) -> Padding:
         """Without the outer layers whose visits are negligible."""
         visits, needed = lattice.layers(visits).sum(axis=0), np.zeros_like(self.share)
         for axis in range(visits.ndim):
@@ -71,7 +71,7 @@ class Padding:
         # Paths swing further out than the nodes at which their holds end.
         return replace(self, share=np.minimum(1.15 * needed / lattice.cells, self.share))
 
-    def attempt(self, model: Model, cells: np.ndarray, work: Callable[[Lattice], T]) -> tuple["Padding", T]:
+    def attempt(self, model: Model, cells: np.ndarray, work: Callable[[Lattice], T]) -> tuple[Padding, T]:
         """Do `work` on the lattice, pulled in as far as it takes for the model to be defined on it."""
         padding = self
         while True:
@@ -81,7 +81,7 @@ class Padding:
             except Undefined as undefined:
                 padding = padding._short_of(model, lattice, undefined.states)
 
-    def _short_of(self, model: Model, lattice: Lattice, states: State) -> "Padding":
+    def _short_of(self, model: Model, lattice: Lattice, states: State) -> Padding:
         """Pulled in until it excludes the states, at which the model is undefined."""
         offset = (lattice.position(states.y) - lattice.padding[0]) / lattice.cells
         depths = np.where(self.space.faces("open"), np.stack([-offset, offset - 1]), 0).clip(min=0)

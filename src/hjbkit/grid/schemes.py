@@ -3,7 +3,6 @@
 import functools
 import itertools
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from hjbkit.problem.probing import probe
 from hjbkit.problem.space import State
 from hjbkit.process.scales import scales
 
-Scheme: TypeAlias = SemiLagrangian | UpwindScheme
+type Scheme = SemiLagrangian | UpwindScheme
 
 
 def scheme_for(model: Model) -> Scheme:

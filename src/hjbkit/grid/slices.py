@@ -21,7 +21,7 @@ class Slice:
     stops: np.ndarray
 
     @classmethod
-    def of(cls, upwind: Upwind, solved: Solved) -> "Slice":
+    def of(cls, upwind: Upwind, solved: Solved) -> Slice:
         going, controls = solved.system.duration > 0, solved.process.control.copy()
         stops = ~going & (upwind.stop >= upwind.quit) & (upwind.stop > -np.inf)
         _keep_off_exits(upwind, solved, controls)

@@ -28,7 +28,7 @@ class Masses:
         """The mass in the outer tenth of each open face's padding, (2, d, 1)."""
         return self.lattice.outer_sums(self.masses)
 
-    def distance_from(self, coarser: "Masses") -> float:
+    def distance_from(self, coarser: Masses) -> float:
         moved = self.densities - coarser.lattice.resample(coarser.densities, self.lattice)
         return float(np.abs(moved * self.masses / self.densities.clip(1e-300)).sum())
 

@@ -25,7 +25,7 @@ class Stencils(NamedTuple):
     weights: np.ndarray  # (d, index, 4, 5): two third-order slopes, the second derivative, a central slope
 
     @classmethod
-    def of(cls, lattice: Lattice) -> "Stencils":
+    def of(cls, lattice: Lattice) -> Stencils:
         counts, periodic = lattice.counts[..., None], lattice.periodic[..., None]
         index = np.minimum(np.arange(counts.max())[:, None], counts - 1)
         around = index + np.arange(-2, 3)

@@ -50,7 +50,7 @@ class UpwindScheme:
         return 4096 if binding else 512, 64, 20, 10
 
     @property
-    def for_comparing_widths(self) -> "UpwindScheme":
+    def for_comparing_widths(self) -> UpwindScheme:
         """Without the switching between orders, nothing but the width changes the values."""
         return replace(self, high_order=False)
 

@@ -38,7 +38,7 @@ class Tables:
     table: PolicyTable
 
     @classmethod
-    def of(cls, model: Model, level: Level, errors: np.ndarray) -> "Tables":
+    def of(cls, model: Model, level: Level, errors: np.ndarray) -> Tables:
         assert level.make_policy is not None
         lattice, table, regions = level.lattice, level.make_policy(), {}
         if any(map(model.has, REGIONS)):
@@ -143,7 +143,7 @@ class Tables:
     @classmethod
     def restore(
         cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any
-    ) -> "Tables":
+    ) -> Tables:
         space, sign = outline.space, outline.sign
         lattice = Lattice(
             space, stored["cells"][:, None].astype(int), stored["padding"][..., None].astype(int)

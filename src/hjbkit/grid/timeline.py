@@ -25,7 +25,7 @@ class Timeline:
     periods: list[tuple[np.ndarray, np.ndarray]]
 
     @classmethod
-    def of(cls, model: Model) -> "Timeline":
+    def of(cls, model: Model) -> Timeline:
         horizon = float(model.horizon)
         samples, changes, jumps = np.linspace(0, horizon, SAMPLES + 1), np.zeros(SAMPLES), []
         if model.uses("t"):

@@ -32,7 +32,7 @@ class Coverage:
     layout: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = static()  # each table's inputs and shape
 
     @classmethod
-    def of(cls, frame: Frame, log: Log) -> "Coverage":
+    def of(cls, frame: Frame, log: Log) -> Coverage:
         states, controls = tuple(range(frame.dim)), range(frame.dim, len(frame.kinds))
         subsets = [(*states, control) for control in controls] or [states]
         if frame.dim > len(CELLS):

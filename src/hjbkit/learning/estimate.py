@@ -54,7 +54,7 @@ class Estimate:
     logs: tuple[bool, ...] = static()
 
     @classmethod
-    def of(cls, space: Space, controls: Any, log: Log, like: "Estimate | None" = None) -> "Estimate":
+    def of(cls, space: Space, controls: Any, log: Log, like: Estimate | None = None) -> Estimate:
         """An earlier estimate that it is to be `like` lends it the sizes of its arrays."""
         frame = Frame.of(space, controls, log)
         endings = find_endings(space, log, len(like.endings.radii) if like else 0)
@@ -63,12 +63,12 @@ class Estimate:
         coverage = Coverage.of(frame, log._replace(move=forecast(frame, motion.drift, log).move))
         return cls(frame, motion, endings, payoffs, coverage, None, space.logs)
 
-    def refitted(self, log: Log) -> "Estimate":
+    def refitted(self, log: Log) -> Estimate:
         """With the coefficients of another log, but the same ends and coverage."""
         motion, payoffs = _coefficients(self.frame, self.endings, log, self)
         return dataclasses.replace(self, motion=motion, payoffs=payoffs)
 
-    def cautious(self, discount_rate: float) -> "Estimate":
+    def cautious(self, discount_rate: float) -> Estimate:
         """The unknown is as bad as the worst that was seen."""
         worst, best, spread, hazard = self._stakes(discount_rate)
         fate = min(self.motion.running.bounds[0, 0], discount_rate * worst)
@@ -81,7 +81,7 @@ class Estimate:
         endings = dataclasses.replace(endings, radii=endings.radii + bad * endings.blur)
         return dataclasses.replace(self, endings=endings, attitude=Attitude(hazard, np.full(2, fate), unseen))
 
-    def hopeful(self, discount_rate: float, daring: float) -> "Estimate":
+    def hopeful(self, discount_rate: float, daring: float) -> Estimate:
         """The unknown is better than all that was seen, and each end pays the top of its confidence interval."""
         (worst, best, spread, hazard), counts = self._stakes(discount_rate), self.payoffs.counts
         doubt = 2 * self.payoffs.spreads / np.sqrt(counts.clip(1)) + 3 * spread / (1 + counts) ** 2

@@ -82,7 +82,7 @@ class Explorer:
             if self.random.random() < RANDOM_SHARE:
                 self._hold(self._random_control(), stop - self.count, stop)
                 continue
-            jitter = 0.0
+            jitter: np.ndarray | float = 0.0
             if self.range is not None:  # fills the gaps between the plan's levels
                 jitter = np.ptp(self.range, axis=0) * self.random.uniform(-0.05, 0.05, self.range.shape[1])
             while self.count < stop:

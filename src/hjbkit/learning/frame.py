@@ -30,7 +30,7 @@ class Frame:
     kinds: tuple[str, ...] = static()  # "line", "circle" or "label"
 
     @classmethod
-    def of(cls, space: Space, controls: Any, log: Log) -> "Frame":
+    def of(cls, space: Space, controls: Any, log: Log) -> Frame:
         window, periodic = space.window[..., 0], space.faces("periodic")[0, :, 0]
         reached = np.hstack([log.y, log.next_y, window.T])
         limit = window + FURTHEST * np.ptp(window, axis=0) * [[-1], [1]]

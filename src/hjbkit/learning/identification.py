@@ -90,7 +90,7 @@ def _tried(controls: Any, log: Log) -> Any:
     sides, seen = (controls.low, controls.high), (log.u.min(axis=1), log.u.max(axis=1))
     scalar = len(log.u) == 1 and not any(map(np.ndim, sides))
     fixed = [side if not callable(side) else sign * np.inf for sign, side in zip((-1, 1), sides, strict=True)]
-    bounds = (bound.clip(*fixed).reshape(() if scalar else -1) for bound in seen)
+    bounds = (bound.clip(fixed[0], fixed[1]).reshape(() if scalar else -1) for bound in seen)
     return Box(*(side if callable(side) else bound for side, bound in zip(sides, bounds, strict=True)))
 
 

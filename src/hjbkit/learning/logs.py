@@ -30,7 +30,7 @@ class Log(NamedTuple):
     def next_y(self) -> np.ndarray:
         return self.y + self.move
 
-    def take(self, rows: Any) -> "Log":
+    def take(self, rows: Any) -> Log:
         return Log(*(field[..., rows] for field in self))
 
     def walled(self, span: np.ndarray) -> np.ndarray:
@@ -40,7 +40,7 @@ class Log(NamedTuple):
         stopped = ((np.abs(stop - ends) < 1e-7 * span[:, None]) & (ends[1] > ends[0])).any(axis=(0, 1))
         return stopped & (stopped.mean() < 0.7)
 
-    def joined(self, space: Space) -> "Log":
+    def joined(self, space: Space) -> Log:
         """Very many short steps in a row under one control count as fewer and longer ones, which tell as much."""
         steps = np.abs(self.move / space.width).max(axis=0)
         length = int(
@@ -76,7 +76,7 @@ def read_log(transitions: Any, space: Space, controls: Choices | Box | Ball | No
     return Log(y, move, _controls(table, controls, len(dt)), reward, dt, ended > 0)
 
 
-def _states(table: "_Table", columns: dict[str, np.ndarray], space: Space) -> np.ndarray:
+def _states(table: _Table, columns: dict[str, np.ndarray], space: Space) -> np.ndarray:
     if len(columns) != space.dim:
         raise ProblemError(
             f"There are {space.dim} axes ({', '.join(space.names)}), but the log has {len(columns)} columns for "
@@ -88,7 +88,7 @@ def _states(table: "_Table", columns: dict[str, np.ndarray], space: Space) -> np
     return space.from_user(np.array(list(columns.values())))
 
 
-def _controls(table: "_Table", controls: Choices | Box | Ball | None, rows: int) -> np.ndarray:
+def _controls(table: _Table, controls: Choices | Box | Ball | None, rows: int) -> np.ndarray:
     if controls is None:
         return np.zeros((0, rows))
     columns = table.columns("u")
@@ -121,7 +121,7 @@ def _controls(table: "_Table", controls: Choices | Box | Ball | None, rows: int)
     return u
 
 
-def _choices(table: "_Table", name: str, u: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _choices(table: _Table, name: str, u: np.ndarray, values: np.ndarray) -> np.ndarray:
     from scipy.spatial import KDTree
 
     miss, chosen = KDTree(values).query(u.T)
@@ -134,7 +134,7 @@ def _by_row(u: np.ndarray) -> np.ndarray:
     return u[0] if len(u) == 1 else u.T
 
 
-def _require_varied(table: "_Table", name: str, shown: np.ndarray, column: np.ndarray) -> None:
+def _require_varied(table: _Table, name: str, shown: np.ndarray, column: np.ndarray) -> None:
     if np.ptp(column) <= ROUNDING * np.abs(column).max():
         raise ProblemError(
             f"Column {name!r} is {shown[0].tolist()} from {table.row(0)} to {table.row(len(column) - 1)}: the "
@@ -215,7 +215,7 @@ class _Table:
             raise ProblemError(f"Column {name!r} holds dates, from {self.row(0)} on. Give numbers.")
         try:
             array = np.array(given / np.timedelta64(1, "s") if kind == "m" else given, dtype=float, ndmin=1)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             array = self._row_by_row(name, list(given))
         parts = array.reshape(len(array), int(np.prod(array.shape[1:]))).T
         columns = {name + f"[{k}]" * (len(parts) > 1): part for k, part in enumerate(parts)}
@@ -229,7 +229,7 @@ class _Table:
         for position, entry in enumerate(entries):
             try:
                 rows.append(np.array(entry, dtype=float).reshape(rows[0].shape if rows else -1))
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 wanted = f"{rows[0].size} numbers" if rows and rows[0].size > 1 else "a number"
                 wanted = "true or false, and not text" if name == "terminated" else wanted
                 raise ProblemError(

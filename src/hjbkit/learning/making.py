@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hjbkit.learning.environment import Environment
 
 
-def make_env(problem: Problem, frequency: float, *, duration: float | None = None) -> "Environment":
+def make_env(problem: Problem, frequency: float, *, duration: float | None = None) -> Environment:
     """A Gymnasium environment that holds each action for 1/`frequency`, and pays the step's undiscounted total.
 
     Episodes start anywhere in the window, and are truncated after the time `duration`. Costs are paid as

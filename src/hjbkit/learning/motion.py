@@ -39,7 +39,7 @@ class Forecast(NamedTuple):
     move: np.ndarray
     middle: np.ndarray  # the state at half time
 
-    def take(self, rows: Any) -> "Forecast":
+    def take(self, rows: Any) -> Forecast:
         return Forecast(self.move[:, rows], self.middle[:, rows])
 
 

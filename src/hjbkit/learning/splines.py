@@ -37,11 +37,11 @@ class Shapes(NamedTuple):
     cost: np.ndarray  # twice the logarithm of how many shapes are as plain or plainer
 
     @classmethod
-    def of(cls, families: Sequence[np.ndarray]) -> "Shapes":
+    def of(cls, families: Sequence[np.ndarray]) -> Shapes:
         ends = np.cumsum([1, *map(len, families)])
         cost = np.repeat(2 * np.log(np.append(1, ends[1:] - 1)), np.diff(ends, prepend=0))
         table = np.vstack([np.ones(families[0].shape[1]), *families])
-        return cls(table, list(map(slice, ends[:-1], ends[1:])), cost)
+        return cls(table, list(map(slice, ends[:-1], ends[1:], strict=True)), cost)
 
 
 def shapes_for(frame: Frame) -> list[Shapes]:
@@ -92,7 +92,7 @@ class Separable:
     bounds: Array  # (2, outputs)
 
     @classmethod
-    def of(cls, shapes: list[Shapes], fits: list[Fit], room: int = 0) -> "Separable":
+    def of(cls, shapes: list[Shapes], fits: list[Fit], room: int = 0) -> Separable:
         """With `room` for at least that many products, so that a later fit can reuse compiled code."""
         products = [(k, factors) for k, fit in enumerate(fits) for factors in _merged(shapes, fit)]
         count = max(room, 16 * math.ceil(len(products) / 16))

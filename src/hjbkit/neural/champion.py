@@ -23,10 +23,10 @@ class Champion(NamedTuple):
     weights: list[Array]
     best_score: float  # the mean return, less half the mean gap between it and the value
 
-    def challenged_by(self, critic: Critic) -> "Champion":
+    def challenged_by(self, critic: Critic) -> Champion:
         starts = scattered(critic.model, critic.space.sample(4 * GROUP)[:, -GROUP:])
         value = critic.value(starts)
-        trial, spread = Trial(critic.model, critic, critic.units.time_scale, haste=2), np.ptp(value)
+        trial, spread = Trial(critic.model, critic, critic.units.time_scale, haste=2), float(np.ptp(value))
         outcome = trial.earn(starts, spread, jax.random.key(0), hopeless=self.best_score - 0.03 * spread)
         earned = outcome.earned - spread * has_failed(outcome.event)
         score = float(np.mean(earned - np.abs(value - earned) / 2))

@@ -56,7 +56,7 @@ class Checkpoint:
                 f"{self.path} is no checkpoint of this problem, seed and network. Choose another `checkpoint`, or "
                 "delete that file."
             )
-        return jax.tree.unflatten(structure, map(_like, leaves, stored))
+        return jax.tree.unflatten(structure, map(_like, leaves, stored, strict=True))
 
     def keep(self, progress: Progress) -> None:
         """What the time budget has hurried is not kept, so that a later run can go on at leisure."""

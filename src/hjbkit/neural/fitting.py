@@ -55,7 +55,7 @@ class Learner(NamedTuple):
     moments: Any
 
     @classmethod
-    def of(cls, weights: list[Array]) -> "Learner":
+    def of(cls, weights: list[Array]) -> Learner:
         return cls(weights, jax.jit(OPTIMISER.init)(weights))
 
 
@@ -77,7 +77,7 @@ def fit(
         directions, moments = OPTIMISER.update(gradients, moments)
         weights = moved(weights, -rate, directions)
         return (
-            moved(mean, 1 / (BATCHES * span), map(jnp.subtract, weights, mean)),
+            moved(mean, 1 / (BATCHES * span), map(jnp.subtract, weights, mean, strict=True)),
             Learner(weights, moments),
         ), value
 

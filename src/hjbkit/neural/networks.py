@@ -32,7 +32,7 @@ class ValueNetwork(eqx.Module):
     @classmethod
     def new(
         cls, space: Space, inputs: int, noisy: bool, ridges: np.ndarray, random: np.random.Generator
-    ) -> "ValueNetwork":
+    ) -> ValueNetwork:
         wide, deep = int(np.clip(32 * np.ceil(inputs / 13), 64, 512)), 64
         sides, axes, _ = space.faces("exit").nonzero()
         faces = np.zeros((len(axes), inputs + 1))

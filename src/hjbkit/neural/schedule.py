@@ -33,7 +33,7 @@ class Schedule(NamedTuple):
     hurried: bool  # by the time budget
 
     @classmethod
-    def start(cls, states: int) -> "Schedule":
+    def start(cls, states: int) -> Schedule:
         return cls(0, 0, 0, np.inf, np.zeros(states), np.zeros(states), False)
 
     @property
@@ -48,7 +48,7 @@ class Schedule(NamedTuple):
     def between(self, first: float, last: float, lateness: float = 1) -> np.float64:
         return np.float64(first * (last / first) ** (self.stage / (STAGES - 1)) ** lateness)
 
-    def after_block(self, plan: Plan, loss: float, watched: np.ndarray, blocks_left: float) -> "Schedule":
+    def after_block(self, plan: Plan, loss: float, watched: np.ndarray, blocks_left: float) -> Schedule:
         """`blocks_left` is how many more the time budget allows."""
         change = watched - self.watched
         # Jitter takes back its last move, and a value that is still on its way repeats it.

@@ -17,7 +17,7 @@ class Skeleton:
     fixed: tuple[Any, ...]  # the leaves, with None for each weight
 
     @classmethod
-    def of(cls, network: Any) -> tuple["Skeleton", list[Array]]:
+    def of(cls, network: Any) -> tuple[Skeleton, list[Array]]:
         leaves, structure = jax.tree.flatten(network)
         fixed = tuple(None if eqx.is_inexact_array(leaf) else _Kept(leaf) for leaf in leaves)
         return cls(structure, fixed), [jnp.asarray(leaf) for leaf in leaves if eqx.is_inexact_array(leaf)]

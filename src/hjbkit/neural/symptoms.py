@@ -22,7 +22,7 @@ class Survey(NamedTuple):
     paces: np.ndarray
 
     @classmethod
-    def of(cls, space: Space, lessons: Lessons) -> "Survey":
+    def of(cls, space: Space, lessons: Lessons) -> Survey:
         space, y, (usable, values, paces, efforts) = jax.device_get(
             (space, lessons.state.y, (lessons.usable, lessons.value, lessons.pace, lessons.effort))
         )

@@ -106,7 +106,7 @@ class Trained(Critic):
     @classmethod
     def restore(
         cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any
-    ) -> "Trained":
+    ) -> Trained:
         shapes = [stored[f"shape{k}"][1:] for k in range(sum(name.startswith("shape") for name in stored))]
         weights = [
             stored.get(f"weight{k}", np.zeros(0, np.float32)).reshape(shape) for k, shape in enumerate(shapes)

@@ -47,7 +47,7 @@ class Training:
     watched: State
 
     @classmethod
-    def of(cls, blank: Critic, sizes: Scales, seed: int) -> "Training":
+    def of(cls, blank: Critic, sizes: Scales, seed: int) -> Training:
         watched = blank.space.in_all_regimes(blank.space.sample(LANES // blank.space.regimes + 1))
         return cls(blank, seed, has_pathwise_gradients(blank.model), 1e-4 * sizes.payoff_size, watched)
 

@@ -28,19 +28,19 @@ class Units(NamedTuple):
     foresight: Array  # how many time scales ahead the policy looks for an end of the process or a cliff
 
     @classmethod
-    def guess(cls, model: Model, sizes: Scales) -> "Units":
+    def guess(cls, model: Model, sizes: Scales) -> Units:
         window = np.asarray(model.space.window)
         time = 1 / max(2 / sizes.crossing_time, float(model.discount_rate), 1 / float(model.horizon))
         numbers = np.array([0, sizes.payoff_size * time or 1, STRAIGHT, time, 3 / time, 0.4])
         return cls(window.mean(axis=0), (window[1] - window[0]) / 2, *numbers)
 
-    def paced(self, paces: np.ndarray) -> "Units":
+    def paced(self, paces: np.ndarray) -> Units:
         time = np.float64(typical_time(paces, self.time_scale))
         return self._replace(
             time_scale=time, pace_limit=np.clip(HEADROOM / time, self.pace_limit, 1.5 * self.pace_limit)
         )
 
-    def sized(self, values: np.ndarray, on_log_axes: bool, anew: bool) -> "Units":
+    def sized(self, values: np.ndarray, on_log_axes: bool, anew: bool) -> Units:
         """Fitted to these values, or else the same object if it fits well enough and need not be made `anew`."""
         small, large = np.quantile(np.abs(values), [0.1, 0.9])
         if on_log_axes and large > 10 * small:  # a power law, which wants the same relative error throughout

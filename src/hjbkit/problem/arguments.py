@@ -15,7 +15,7 @@ def as_array(what: str, value: Any) -> np.ndarray:
         if np.asarray(value).dtype.kind not in "biuf":
             raise TypeError
         return np.array(value, dtype=float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ProblemError(
             f"{what} must be a real number or a regular array of them, not {value!r:.80}."
         ) from None

@@ -61,7 +61,7 @@ class Wanted(NamedTuple):
     fit: Callable[[Shape], Shape | None]
 
     @classmethod
-    def exactly(cls, shape: Shape) -> "Wanted":
+    def exactly(cls, shape: Shape) -> Wanted:
         def fit(found: Shape) -> Shape | None:
             return shape if found == shape or math.prod(found) == math.prod(shape) == 1 else None
 

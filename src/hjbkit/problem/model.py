@@ -88,10 +88,10 @@ class Model:
             function.varies for name, function in self.functions.items() if name.startswith("controls.")
         )
 
-    def at(self, state: State) -> "Model":
+    def at(self, state: State) -> Model:
         return replace(self, t=state.t, regime=state.regime)
 
-    def later(self, dt: Array) -> "Model":
+    def later(self, dt: Array) -> Model:
         return replace(self, t=jnp.minimum(self.t + dt, self.horizon)) if self.has("final") else self
 
     def call(self, name: str, y: Array, u: Array = None, confined: bool = True) -> Array:
@@ -220,20 +220,20 @@ class Model:
     def feedback(self, y: Array) -> Array:
         return self.call("policy", y).reshape(len(self.choices), y.shape[-1])
 
-    def with_functions(self, functions: dict[str, ModelFunction]) -> "Model":
+    def with_functions(self, functions: dict[str, ModelFunction]) -> Model:
         return replace(self, functions=self.functions | functions)
 
-    def with_choices(self, choices: Array) -> "Model":
+    def with_choices(self, choices: Array) -> Model:
         functions = {name: f for name, f in self.functions.items() if not name.startswith("controls.")}
         return replace(self, choices=choices, functions=functions, control_set="choices")
 
-    def following(self, rules: dict[str, ModelFunction]) -> "Model":
+    def following(self, rules: dict[str, ModelFunction]) -> Model:
         """The closed loop under a "policy" and perhaps a "stop rule", in which nothing is left to choose."""
         closed = self.with_choices(self.choices[:, :1]).with_functions(rules)
         if "stop rule" not in rules:
             closed.functions.pop("stop", None)
         return closed
 
-    def within(self, walls: Array) -> "Model":
+    def within(self, walls: Array) -> Model:
         """The model with walls set past its open faces."""
         return replace(self, space=replace(self.space, walls=walls))

@@ -20,7 +20,7 @@ BOUND = Wanted("a number or a vector", lambda found: found if len(found) < 2 els
 SQUARE = Wanted("a square matrix", lambda found: found if len(found) == 2 and found[0] == found[1] else None)
 
 
-def normal_form(problem: "Problem") -> tuple[Model, Binder]:
+def normal_form(problem: Problem) -> tuple[Model, Binder]:
     objective, dim = problem.objective, len(problem.states)
     binder = Binder(Space.of(problem.states), None, problem.params)
     choices, control_shape, functions = _controls(problem.controls, binder)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import KnownKeywords, as_finite, as_positive
 
-Payoff: TypeAlias = Callable[..., Any] | float | None
+type Payoff = Callable[..., Any] | float | None
 
 
 @dataclass(frozen=True, kw_only=True)

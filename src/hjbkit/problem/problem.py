@@ -67,7 +67,7 @@ class Problem(KnownKeywords):
             packed = f"{type(error).__name__}: {error}"
         object.__setattr__(self, "_packed", packed)
 
-    def replace(self, **changes: Any) -> "Problem":
+    def replace(self, **changes: Any) -> Problem:
         """A variant. `discount_rate`, `gamma` and the payoffs may be named directly.
 
         Changing only numbers (`params`, bounds, choices, the discount) compiles nothing again.
@@ -104,10 +104,10 @@ class Problem(KnownKeywords):
         require_timeless(self.model, rules)
         return self.model.following(rules)
 
-    def __copy__(self) -> "Problem":
+    def __copy__(self) -> Problem:
         return self
 
-    def __deepcopy__(self, _: Any) -> "Problem":
+    def __deepcopy__(self, _: Any) -> Problem:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -41,11 +41,11 @@ class State(NamedTuple):
     regime: Array  # (lanes,)
 
     @classmethod
-    def of(cls, y: Array, t: Array = 0.0, regime: Array = 0) -> "State":
+    def of(cls, y: Array, t: Array = 0.0, regime: Array = 0) -> State:
         xp = namespace(y, t, regime)
         return cls(y, xp.full(y.shape[-1], t, dtype=float), xp.full(y.shape[-1], regime, dtype=int))
 
-    def take(self, lanes: Any) -> "State":
+    def take(self, lanes: Any) -> State:
         return State(*(field[..., lanes] for field in self))
 
 
@@ -61,7 +61,7 @@ class Space:
     regimes: int = static()
 
     @classmethod
-    def of(cls, axes: Sequence[Axis], regimes: int = 1) -> "Space":
+    def of(cls, axes: Sequence[Axis], regimes: int = 1) -> Space:
         bounds = [np.log([a.low, a.high]) if a.scale == "log" else [a.low, a.high] for a in axes]
         given = np.array([[a.low, a.high] for a in axes]).T[..., None]
         window = np.array(bounds).T[..., None]

@@ -27,7 +27,7 @@ class Schedule(NamedTuple):
     running_range: Array
 
     @classmethod
-    def of(cls, cells: int, scales: Scales) -> "Schedule":
+    def of(cls, cells: int, scales: Scales) -> Schedule:
         """Holds of 1, 2, 4, ... cells, up to a quarter of the window.
 
         The stride grows like the root of the cell count. So the work per node is bounded, steps

@@ -96,7 +96,7 @@ def simulate(
     jobs = chunks(count, _lanes(count))
     copies = [jax.device_put(model, device) for device in devices()[: len(jobs)]]
 
-    def run(job: int) -> tuple[Walk, "_Recorder"]:
+    def run(job: int) -> tuple[Walk, _Recorder]:
         (lanes, used), placed = jobs[job], copies[job % len(copies)]
         generator, recorder = np.random.default_rng([seed, lanes[0]]), _Recorder(capacity)
         zero, filler = np.zeros(len(lanes)), Event.STOP.value * (np.arange(len(lanes)) >= used)
@@ -219,7 +219,7 @@ class _Recorder:
                 self.records, self.every = self.records[::2], 2 * self.every
 
     @staticmethod
-    def join(recorders: Sequence["_Recorder"], last: Walk, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
+    def join(recorders: Sequence[_Recorder], last: Walk, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
         """Times and rows (rows, records, lanes), up to the moment when the last path ended."""
         every, end = max(recorder.every for recorder in recorders), last.state.t.max()
         count = math.ceil((end - clock.start) / (every * clock.dt) * (1 - 1e-9))

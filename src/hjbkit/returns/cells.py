@@ -82,7 +82,7 @@ class Cells(NamedTuple):
     mass: Array
 
     @classmethod
-    def of(cls, means: Array, bounds: Array) -> "Cells":
+    def of(cls, means: Array, bounds: Array) -> Cells:
         xp, cells = namespace(means), layout(means.shape[-1])
         gaps = xp.maximum(xp.diff(means), 0)
         roots = xp.pad(xp.sqrt(gaps / cells.gaps + TINY), [(0, 0), (1, 1)], mode="edge")
@@ -93,7 +93,7 @@ class Cells(NamedTuple):
         flat = xp.minimum(means - low, high - means) <= SHARPEST * (high - low)
         return cls(xp.where(flat, means, low), means, xp.where(flat, means, high), cells.masses + 0 * means)
 
-    def mirrored(self) -> "Cells":
+    def mirrored(self) -> Cells:
         """The laws of minus the return."""
         high, mean, low = (0.0 - part[:, ::-1] for part in self[:3])
         return Cells(low, mean, high, self.mass[:, ::-1])
@@ -136,7 +136,7 @@ class Cells(NamedTuple):
         centred = Cells(self.low - middle, self.mean - middle, self.high - middle, self.mass)
         return middle + namespace(self.mean).diff(centred.quantile(self.rows, cells.levels)[1]) / cells.masses
 
-    def distance(self, other: "Cells") -> Array:
+    def distance(self, other: Cells) -> Array:
         """Wasserstein's, between the laws of each row."""
         cells = layout(128)
         middles = cells.levels[:-1] + cells.masses / 2

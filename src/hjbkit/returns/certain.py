@@ -34,7 +34,7 @@ class PointMass:
         return {}
 
     @classmethod
-    def restore(cls, stored: dict[str, np.ndarray], space: Space) -> "PointMass":
+    def restore(cls, stored: dict[str, np.ndarray], space: Space) -> PointMass:
         return cls()
 
 

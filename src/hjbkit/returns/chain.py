@@ -58,7 +58,7 @@ class Chain:
         lattice: Lattice,
         t: float,
         later: Slice,
-    ) -> "Chain":
+    ) -> Chain:
         """`later` holds the laws at the time `stepping.until`, and has no rows if that is never."""
         states, rate = lattice.states(t), float(model.discount_rate)
         size, widths = len(states.t), lattice.cell(states.y) * lattice.cells + 0 * states.y

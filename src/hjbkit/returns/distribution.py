@@ -91,7 +91,7 @@ class ReturnDistribution:
         """The mean of the worst `level` share of the returns: the lowest rewards, or the highest costs."""
         sign = self.solution.outline.sign
 
-        def worst(laws: "LawsAt", row: Array, level: Array) -> Array:
+        def worst(laws: LawsAt, row: Array, level: Array) -> Array:
             return (
                 sign * (laws.cells if sign > 0 else laws.cells.mirrored()).quantile(row, level)[1] / level
                 + 0.0
@@ -119,7 +119,7 @@ class ReturnDistribution:
         level: float = 0.05,
         t: float = 0.0,
         regime: int | None = None,
-    ) -> "Figure":
+    ) -> Figure:
         """Draw panels among "fan", "density", "cdf", "std" and "cvar", with the risk at this `level`.
 
         "density" and "cdf" show the state `at`, whose missing axes are at their middle. The others cross the window.
@@ -142,7 +142,7 @@ class ReturnDistribution:
             f"<hjbkit.ReturnDistribution over {names}: {self.report.method}, error {self.report.error:.1e}>"
         )
 
-    def laws(self, state: State) -> "LawsAt":
+    def laws(self, state: State) -> LawsAt:
         return LawsAt(self, state)
 
     def _read(self, x: Any, t: Any, regime: Any) -> Any:

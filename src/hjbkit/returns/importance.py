@@ -27,7 +27,7 @@ class Importance(NamedTuple):
     variance: np.ndarray  # its share of the variance
 
     @classmethod
-    def of(cls, table: Table, flows: list[Flow]) -> "Importance":
+    def of(cls, table: Table, flows: list[Flow]) -> Importance:
         """Paths start all over the window: most at time zero, and some at every later time."""
         lattice, window, masses = table.lattice, table.window(), layout(table.count).masses
         starts, size = start_weights(lattice), len(table.first_means)

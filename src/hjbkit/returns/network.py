@@ -39,7 +39,7 @@ class QuantileNetwork:
     bounds = np.array([-np.inf, np.inf])
 
     @classmethod
-    def new(cls, space: Space, horizon: float, cells: int, log_variance: float) -> "QuantileNetwork":
+    def new(cls, space: Space, horizon: float, cells: int, log_variance: float) -> QuantileNetwork:
         random, features = np.random.default_rng(0), 2 * count_inputs(space, horizon < np.inf)
         shapes = [(WIDTH, features), (WIDTH, WIDTH), (1, features + WIDTH), (8, features + 1), (MODES, 8)]
         weights = [
@@ -94,7 +94,7 @@ class QuantileNetwork:
         }
 
     @classmethod
-    def restore(cls, stored: dict[str, np.ndarray], space: Space) -> "QuantileNetwork":
+    def restore(cls, stored: dict[str, np.ndarray], space: Space) -> QuantileNetwork:
         log_variance, error, horizon, cells = stored["returns_numbers"]
         weights = [stored[f"returns_weight{k}"] for k in range(5)]
         return cls(weights, log_variance, error, space, horizon, bool(horizon < np.inf), int(cells))

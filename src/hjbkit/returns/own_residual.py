@@ -24,7 +24,7 @@ DECILES = np.arange(1, 10) / 10
 
 
 @float64
-def own_residual(returns: "ReturnDistribution", x: Any, z: Any, t: Any, regime: Any) -> np.ndarray:
+def own_residual(returns: ReturnDistribution, x: Any, z: Any, t: Any, regime: Any) -> np.ndarray:
     """Zero where the return is certain or infinite, and in the target."""
     solution, form = returns.solution, returns.representation
     model = solution.require_problem("residual").closed_loop(solution.policy)

@@ -63,7 +63,7 @@ class Categorical(KnownKeywords):
         assert self.low is not None and self.high is not None
         return np.linspace(self.low, self.high, self.n)
 
-    def fitted(self, laws: Cells) -> "Categorical":
+    def fitted(self, laws: Cells) -> Categorical:
         """With both ends, if they hold these laws."""
         least, most = laws.quantile(laws.rows, np.array([CUT, 1 - CUT]))[0].T
         first, last = laws.quantile(laws.rows, np.array([CUT / 10, 1 - CUT / 10]))[0].T

@@ -44,7 +44,7 @@ class Table:
         variance: np.ndarray,
         bounds: np.ndarray,
         dead: np.ndarray,
-    ) -> "Table":
+    ) -> Table:
         """Dead nodes take the law of the nearest live one."""
         rows = np.column_stack([means, variance.clip(max=INFINITE), 0 * dead])
         if dead.any():
@@ -62,7 +62,7 @@ class Table:
     def first_means(self) -> np.ndarray:
         return self.rows[: len(self.rows) // len(self.times), :-2]
 
-    def window(self) -> "Table":
+    def window(self) -> Table:
         kept = self.lattice.in_window(np.arange(len(self.rows))).ravel()
         unpadded = Lattice(self.lattice.space, self.lattice.cells, 0 * self.lattice.padding)
         return Table(unpadded, self.times, self.rows[kept], self.bounds)
@@ -108,7 +108,7 @@ class Table:
         }
 
     @classmethod
-    def restore(cls, stored: dict[str, np.ndarray], space: Space) -> "Table":
+    def restore(cls, stored: dict[str, np.ndarray], space: Space) -> Table:
         means = stored["returns_means"]
         cells = np.array(means.shape[2:-1])[:, None] - ~space.faces("periodic")[0]
         rows = np.column_stack(

@@ -15,7 +15,7 @@ MOST_MESHED, SCATTERED = 4, 1024
 
 
 @float64
-def to_dataset(solution: "Solution") -> xr.Dataset:
+def to_dataset(solution: Solution) -> xr.Dataset:
     outline, found = solution.outline, solution.representation
     space = outline.space
 

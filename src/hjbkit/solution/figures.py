@@ -29,7 +29,7 @@ STOP = -1
 """The part of the policy that says where to stop, beside the components of the control."""
 
 
-def policy_parts(solution: "Solution", shown: Sequence[int] = (0, 1)) -> list[int]:
+def policy_parts(solution: Solution, shown: Sequence[int] = (0, 1)) -> list[int]:
     """Of many controls, those of the `shown` axes if each axis has one, and else the first two."""
     outline, size = solution.outline, int(np.prod(solution.outline.control_shape))
     components = range(size) if size <= 4 else shown if size == len(outline.states) else (0, 1)
@@ -37,7 +37,7 @@ def policy_parts(solution: "Solution", shown: Sequence[int] = (0, 1)) -> list[in
 
 
 def draw(
-    solution: "Solution", panels: Sequence[str], at: Mapping[str, float] | None, t: float, regime: int | None
+    solution: Solution, panels: Sequence[str], at: Mapping[str, float] | None, t: float, regime: int | None
 ) -> Figure:
     for panel in panels:
         if panel not in PANELS:
@@ -69,7 +69,7 @@ def panel_grid(count: int) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def _value(axes: Axes, solution: "Solution", view: View) -> str:
+def _value(axes: Axes, solution: Solution, view: View) -> str:
     name, value = "value" if solution.outline.sign > 0 else "cost", view.sample(solution.value)
     draw_field(axes, view, value, name, cmap="viridis")
     if view.is_map:
@@ -82,7 +82,7 @@ def _value(axes: Axes, solution: "Solution", view: View) -> str:
     return name.capitalize() + (", infinite in grey" if view.is_map and np.ma.is_masked(value) else "")
 
 
-def _policy(axes: Axes, solution: "Solution", view: View, part: int) -> str:
+def _policy(axes: Axes, solution: Solution, view: View, part: int) -> str:
     value, name = view.sample(solution.value), f"u[{part}]" if solution.outline.control_shape else "u"
     u = view.sample(solution.should_stop if part == STOP else solution.policy.tabulated)
     u = np.ma.array(u.data.reshape(*value.shape, -1)[..., part], mask=value.mask)
@@ -103,7 +103,7 @@ def _policy(axes: Axes, solution: "Solution", view: View, part: int) -> str:
 
 
 @float64
-def _trajectories(axes: Axes, solution: "Solution", view: View) -> str:
+def _trajectories(axes: Axes, solution: Solution, view: View) -> str:
     problem = solution.require_problem("trajectories")
     random = problem.model.has("diffusion")
     starts = view.mesh(2 if view.is_map and random else 4 if view.is_map or random else 10).reshape(
@@ -143,7 +143,7 @@ def _trajectories(axes: Axes, solution: "Solution", view: View) -> str:
     return "Trajectories"
 
 
-def _residual(axes: Axes, solution: "Solution", view: View) -> str:
+def _residual(axes: Axes, solution: Solution, view: View) -> str:
     residual = view.sample(solution.residual)
     limit = (
         max(np.quantile(np.abs(residual.data), 0.98), 1e-9 * np.ptp(view.sample(solution.value).data)) or 1.0
@@ -152,7 +152,7 @@ def _residual(axes: Axes, solution: "Solution", view: View) -> str:
     return "HJB residual"
 
 
-def _error(axes: Axes, solution: "Solution", view: View) -> str:
+def _error(axes: Axes, solution: Solution, view: View) -> str:
     draw_field(axes, view, view.sample(solution.error), "absolute error", cmap="magma_r")
     return "Estimated error"
 
@@ -182,7 +182,7 @@ def draw_field(
     return None
 
 
-def _contours(axes: Axes, solution: "Solution", view: View, value: np.ma.MaskedArray, colour: str) -> None:
+def _contours(axes: Axes, solution: Solution, view: View, value: np.ma.MaskedArray, colour: str) -> None:
     if value.count() and np.ma.ptp(value) > 0:
         axes.contour(
             *view.coordinates, value, 12, colors=colour, linewidths=0.5, alpha=0.7, linestyles="solid"

@@ -33,7 +33,7 @@ class Stored(NamedTuple):
 
 
 def write(
-    solution: "Solution", path: str | os.PathLike[str], more: Variables | None = None, returns: Any = None
+    solution: Solution, path: str | os.PathLike[str], more: Variables | None = None, returns: Any = None
 ) -> None:
     """A return distribution adds `more` variables, and the description of its `returns`."""
     outline = solution.outline

@@ -26,7 +26,7 @@ class Outline:
 
     @classmethod
     @float64
-    def of(cls, problem: Problem, probe_states: np.ndarray | None = None) -> "Outline":
+    def of(cls, problem: Problem, probe_states: np.ndarray | None = None) -> Outline:
         model, space = problem.model, problem.space
         if probe_states is None:
             inside = space.sample(PROBES if space.dim <= FEW_ROWS else PROBES // 4)

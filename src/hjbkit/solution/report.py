@@ -30,7 +30,7 @@ class Report:
     """What to try, if the error is large."""
 
     @classmethod
-    def restore(cls, fields: Any) -> "Report":
+    def restore(cls, fields: Any) -> Report:
         return cls(**fields | {"points": tuple(fields["points"])})
 
     def __str__(self) -> str:

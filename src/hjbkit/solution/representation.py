@@ -1,14 +1,14 @@
 """What a solver's own form of a solution must offer. It works in the normal form of `Model`."""
 
 import functools
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
 from hjbkit.arrays import Array, compiled, map_lanes
 from hjbkit.problem.space import State
 
-Variables: TypeAlias = dict[str, tuple[tuple[str, ...], np.ndarray]]
+type Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
 """Named arrays with named dimensions, as a file holds them."""
 
 

@@ -22,7 +22,7 @@ class Jet(NamedTuple):
     by_regime: Array
 
     @classmethod
-    def of(cls, model: Model, found: Any, state: State, curved: bool = True, switched: bool = True) -> "Jet":
+    def of(cls, model: Model, found: Any, state: State, curved: bool = True, switched: bool = True) -> Jet:
         curvature = found.curvature(state) if curved and model.has("diffusion") else None
         regimes = range(model.space.regimes if switched and model.has("regimes") else 0)
         by_regime = [found.value(state._replace(regime=0 * state.regime + k)) for k in regimes]
@@ -30,7 +30,7 @@ class Jet(NamedTuple):
         return cls(found.value(state), found.gradient(state), curvature, stacked)
 
     @classmethod
-    def for_choosing(cls, model: Model, found: Any, state: State) -> "Jet":
+    def for_choosing(cls, model: Model, found: Any, state: State) -> Jet:
         """Without the terms that no control can change."""
         steered = [name for name, function in model.functions.items() if "u" in function.uses]
         curved = "diffusion" in steered and not model.has("policy")

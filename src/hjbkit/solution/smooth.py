@@ -14,7 +14,7 @@ from hjbkit.problem.space import Space, State
 Self = TypeVar("Self")
 
 
-def query(method: Callable[[Self, State], Array]) -> Callable[[Self, State], Array]:
+def query[Self](method: Callable[[Self, State], Array]) -> Callable[[Self, State], Array]:
     """Makes a method of a pytree, written for traced batches, take any batch."""
     ready = compiled(method)
 

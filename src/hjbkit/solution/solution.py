@@ -51,7 +51,7 @@ class Solution:
 
     @classmethod
     @float64
-    def from_function(cls, problem: Problem, value: Callable[..., Any]) -> "Solution":
+    def from_function(cls, problem: Problem, value: Callable[..., Any]) -> Solution:
         """Wrap a candidate `value(x)`, written like a model function. Its policy is the greedy one."""
         functions = {"value": require_problem(problem).binder.bind("value", value)}
         require_timeless(problem.model, functions)
@@ -101,7 +101,7 @@ class Solution:
 
     def plot(
         self, *panels: str, at: Mapping[str, float] | None = None, t: float = 0.0, regime: int | None = None
-    ) -> "Figure":
+    ) -> Figure:
         """Draw panels among "value", "policy", "trajectories", "residual" and "error".
 
         Above two dimensions, `at` gives the values of the axes to hold fixed, by name. A map shows
@@ -111,7 +111,7 @@ class Solution:
 
         return draw(self, panels, at, t, regime)
 
-    def to_xarray(self) -> "xarray.Dataset":
+    def to_xarray(self) -> xarray.Dataset:
         """The value, its error and the policy on the window's nodes, with the axes as coordinates."""
         from hjbkit.solution.export import to_dataset
 
@@ -123,7 +123,7 @@ class Solution:
 
         write(self, path)
 
-    def with_problem(self, problem: Problem | None) -> "Solution":
+    def with_problem(self, problem: Problem | None) -> Solution:
         """As if saved, and loaded with the problem that was solved or without it."""
         return restored(problem, *self._parts())
 

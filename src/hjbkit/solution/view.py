@@ -24,7 +24,7 @@ class View:
     @classmethod
     def of(
         cls, outline: Outline, at: Mapping[str, float], t: float, regime: int | None, through: bool = False
-    ) -> "View":
+    ) -> View:
         """Shows the first two axes that `at` leaves free, and holds the others at their middle.
 
         If `at` is a whole state, a view `through` it shows the first two axes.

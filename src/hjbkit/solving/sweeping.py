@@ -105,7 +105,7 @@ def _work(job: bytes) -> bytes:
     try:
         _fresh_process().send_bytes(job)
         return _fresh_process().recv_bytes()
-    except (EOFError, OSError):
+    except EOFError, OSError:
         _fresh_process.cache_clear()
         raise Error("Its process died, perhaps for lack of memory.") from None
 

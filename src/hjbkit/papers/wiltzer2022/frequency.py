@@ -35,7 +35,7 @@ class Task(NamedTuple):
     world: World | None
 
     @classmethod
-    def of(cls, problem: hk.Problem, world: World | None = None) -> "Task":
+    def of(cls, problem: hk.Problem, world: World | None = None) -> Task:
         """The truth is what the solvers make of the true model."""
         (axis,), truth = problem.states, hk.return_distribution(hk.solve(problem))
         x = axis.low + (axis.high - axis.low) * (np.arange(200) + 0.5) / 200
