@@ -7,8 +7,8 @@ from conftest import window_points
 from scipy import optimize
 
 import hjbkit as hk
-from hjbkit.arrays import float64
-from hjbkit.process.concavity import with_fastest_search
+from hjbkit.model.concavity import with_fastest_search
+from hjbkit.runtime.arrays import float64
 
 DIM = 10
 RANDOM = np.random.default_rng(0)

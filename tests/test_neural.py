@@ -12,8 +12,8 @@ import pytest
 from conftest import assert_accurate, window_points
 
 import hjbkit as hk
+from hjbkit.model.space import State
 from hjbkit.neural.checkpoint import Checkpoint
-from hjbkit.problem.space import State
 
 LINE = np.linspace(0, 1, 201)
 

@@ -11,7 +11,7 @@ import pytest
 SEVERAL_DEVICES = """
 import jax, numpy as np, hjbkit as hk
 from hjbkit.neural import training
-from hjbkit.process import simulation
+from hjbkit.dynamics import simulation
 
 used = []
 

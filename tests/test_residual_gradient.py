@@ -4,9 +4,9 @@ import optax
 import pytest
 
 import hjbkit as hk
+from hjbkit.model.space import State
 from hjbkit.neural.residual_gradient import squared_residual, training_states
 from hjbkit.papers.munos1999.experiments import generalised_solution
-from hjbkit.problem.space import State
 
 
 def papers_gradient(problem, inputs, outputs, x):

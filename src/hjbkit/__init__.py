@@ -2,7 +2,7 @@
 
 # The names load on first use, so that `hjbkit --help` is instant.
 from hjbkit import gallery
-lazy from hjbkit.checks.verify import Verdict, verify
+lazy from hjbkit.dynamics.simulation import Paths, simulate
 lazy from hjbkit.errors import AccuracyError, ConvergenceError, Error, ProblemError
 lazy from hjbkit.grid.solver import Grid
 lazy from hjbkit.learning.fit_report import FitReport
@@ -15,7 +15,6 @@ lazy from hjbkit.problem.axis import Axis
 lazy from hjbkit.problem.controls import Ball, Box, Choices
 lazy from hjbkit.problem.objective import Maximize, Minimize
 lazy from hjbkit.problem.problem import Problem
-lazy from hjbkit.process.simulation import Paths, simulate
 lazy from hjbkit.returns.distribution import ReturnDistribution
 lazy from hjbkit.returns.imputations import categorical_imputation, quantile_imputation
 lazy from hjbkit.returns.representations import Categorical, Quantiles
@@ -27,6 +26,7 @@ lazy from hjbkit.solving.stationary import StationaryDistribution, stationary_di
 lazy from hjbkit.solving.sweeping import sweep
 lazy from hjbkit.solving.verbs import evaluate, solve
 lazy from hjbkit.storage import load
+lazy from hjbkit.verification.verify import Verdict, verify
 
 __version__ = "0.3.0"
 __all__ = [

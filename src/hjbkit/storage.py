@@ -4,9 +4,9 @@ import os
 import pkgutil
 from typing import Any
 
-from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError
 from hjbkit.problem.problem import Problem, require_problem
+from hjbkit.runtime.arrays import float64
 from hjbkit.solution import files
 from hjbkit.solution.solution import restored
 

@@ -17,7 +17,7 @@ import hjbkit as hk
 from hjbkit import gallery
 from hjbkit.cli.models import find_problem
 from hjbkit.errors import AccuracyError, Error, ProblemError, unknown_word
-from hjbkit.progress import showing_progress
+from hjbkit.runtime.progress import showing_progress
 
 SOLVERS = {"grid": "Grid", "neural": "Neural", "residual-gradient": "ResidualGradient"}
 PAPERS = ["munos1999", "wiltzer2022"]

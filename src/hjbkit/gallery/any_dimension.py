@@ -7,9 +7,9 @@ import numpy as np
 from scipy import fft, linalg, special, stats
 
 import hjbkit as hk
-from hjbkit.arrays import total
 from hjbkit.gallery.case import Case, on_states
 from hjbkit.problem.arguments import as_count, as_positive
+from hjbkit.runtime.arrays import total
 
 
 def _steered(dim: int, **rest: Any) -> hk.Problem:

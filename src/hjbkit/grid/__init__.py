@@ -1,1 +1,1 @@
-"""The grid solver: a Markov chain on a lattice, refined until its error is small."""
+"""The grid solver: a Markov chain on a mesh, refined until its error is small."""

@@ -8,13 +8,13 @@ import numpy as np
 import psutil
 
 from hjbkit.errors import AccuracyError, ProblemError
-from hjbkit.grid.estimate import node_errors
-from hjbkit.grid.ladder import Ladder
-from hjbkit.grid.refinement import refine_to, refine_until_accurate
-from hjbkit.grid.schemes import scheme_for
+from hjbkit.grid.adapt.error import node_errors
+from hjbkit.grid.adapt.refinement import refine_to, refine_until_accurate
+from hjbkit.grid.adapt.sequence import MeshSequence
+from hjbkit.grid.schemes.selection import scheme_for
 from hjbkit.grid.tables import Tables
+from hjbkit.model.model import Model
 from hjbkit.problem.arguments import KnownKeywords, as_count, as_positive
-from hjbkit.problem.model import Model
 from hjbkit.problem.problem import Problem
 from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
@@ -52,19 +52,19 @@ class Grid(KnownKeywords):
         require_few_states(problem)
         memory = self.memory * 1e9 if self.memory else psutil.virtual_memory().total / 2
         scheme = scheme_for(model)
-        ladder = Ladder(scheme, self.tol or DEFAULT_TOLERANCE, memory)
+        sequence = MeshSequence(scheme, self.tol or DEFAULT_TOLERANCE, memory)
         if self.points is None:
-            refine_until_accurate(ladder, insist=self.tol is not None)
+            refine_until_accurate(sequence, insist=self.tol is not None)
         else:
-            refine_to(ladder, self._cells(problem))
-        _require_an_answer(model, ladder)
+            refine_to(sequence, self._cells(problem))
+        _require_an_answer(model, sequence)
 
-        level, found = ladder.levels[-1], ladder.found
-        tables = Tables.of(scheme.model, level, node_errors(ladder.levels, found))
+        level, found = sequence.levels[-1], sequence.found
+        tables = Tables.of(scheme.model, level, node_errors(sequence.levels, found))
         report = Report(
             method=f"grid, {scheme.name}",
-            size=level.lattice.size * space.regimes,
-            points=tuple(int(part.stop - part.start) for part in level.lattice.window),
+            size=level.mesh.size * space.regimes,
+            points=tuple(int(part.stop - part.start) for part in level.mesh.window),
             seconds=time.perf_counter() - start,
             error=found.error,
             order=found.order,
@@ -110,8 +110,8 @@ def require_few_states(problem: Problem) -> None:
 
 def _advice(tables: Tables) -> str:
     """A value that is steep near zero, as where a few cases start an epidemic, needs a log axis."""
-    space, lattice = tables.lattice.space, tables.lattice
-    values = lattice.in_window(np.where(tables.surface.values > -np.inf, tables.surface.values, np.nan))[0]
+    space, mesh = tables.mesh.space, tables.mesh
+    values = mesh.in_window(np.where(tables.surface.values > -np.inf, tables.surface.values, np.nan))[0]
     for axis, (log, ends) in enumerate(zip(space.logs, space.ends, strict=True)):
         rises = np.abs(np.diff(np.moveaxis(values, axis, 0), axis=0))
         steep = np.nansum(rises[: max(1, len(rises) // 10)]) > 0.2 * np.nansum(rises)
@@ -121,12 +121,12 @@ def _advice(tables: Tables) -> str:
     return "this is rough: ask for a `tol`, narrow the window, or compare with Neural()"
 
 
-def _require_an_answer(model: Model, ladder: Ladder) -> None:
-    level, found = ladder.levels[-1], ladder.found
-    ladder.require_finite_tail()
-    if level.edge and found.truncation > max(ladder.tolerance, found.discretisation):
-        ladder.padding.require_room(level.edge.faces)
-    if ladder.misses_target:
+def _require_an_answer(model: Model, sequence: MeshSequence) -> None:
+    level, found = sequence.levels[-1], sequence.found
+    sequence.require_finite_tail()
+    if level.edge and found.truncation > max(sequence.tolerance, found.discretisation):
+        sequence.padding.require_room(level.edge.faces)
+    if sequence.misses_target:
         raise ProblemError(
             "No path on the grid reaches the target. Check that `target(x) <= 0` holds on a region that is "
             "wider than a cell and not far from the window."
@@ -134,12 +134,12 @@ def _require_an_answer(model: Model, ladder: Ladder) -> None:
     # A lone point of rest does not make a problem feasible.
     constrained = model.is_constrained
     if (model.has("policy") and constrained) or np.sum(
-        level.lattice.in_window(level.at_start.values) > -np.inf
+        level.mesh.in_window(level.at_start.values) > -np.inf
     ) > 1:
         return
-    fences = [model.space.face_name(*at[:2]) for at in np.argwhere(model.space.faces("constrain"))]
-    fences += ["the obstacle"] * model.has("obstacle")
-    causes = [f"breaks a constraint ({' or '.join(fences)})"] * constrained
+    constraints = [model.space.face_name(*at[:2]) for at in np.argwhere(model.space.faces("constrain"))]
+    constraints += ["the obstacle"] * model.has("obstacle")
+    causes = [f"breaks a constraint ({' or '.join(constraints)})"] * constrained
     causes.append(
         "runs up an endless cost" if model.discount_rate else "runs up a cost for ever, undiscounted"
     )

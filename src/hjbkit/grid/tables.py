@@ -1,4 +1,4 @@
-"""A grid solution: tables over the nodes of a lattice, in each regime and at each time."""
+"""A grid solution: tables over the nodes of a mesh, in each regime and at each time."""
 
 import functools
 from collections.abc import Callable
@@ -8,18 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, is_traced, namespace
-from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.laws import Lookup, Shielded, rounded_up
-from hjbkit.grid.level import Level, Surface, time_slices
-from hjbkit.grid.lookahead import Lookahead
-from hjbkit.grid.policy_table import PolicyTable
-from hjbkit.problem.model import Model
-from hjbkit.problem.probing import probe, tabulate
-from hjbkit.problem.space import State
-from hjbkit.process.scales import scales
+from hjbkit.grid.feedback import Lookup, Shielded, rounded_up
+from hjbkit.grid.mesh.tensor import TensorMesh
+from hjbkit.grid.schemes.level import Level, Surface, time_slices
+from hjbkit.grid.schemes.policy_table import PolicyTable
+from hjbkit.grid.schemes.semi_lagrangian.lookahead import Lookahead
+from hjbkit.model.model import Model
+from hjbkit.model.probing import probe, tabulate
+from hjbkit.model.scales import scales
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import Array, is_traced, namespace
 from hjbkit.solution.outline import Outline
-from hjbkit.solution.representation import Variables, apply_law
+from hjbkit.solution.representation import Variables, apply_feedback
 
 REGIONS = ["target", "obstacle"]
 
@@ -40,21 +40,19 @@ class Tables:
     @classmethod
     def of(cls, model: Model, level: Level, errors: np.ndarray) -> Tables:
         assert level.make_policy is not None
-        lattice, table, regions = level.lattice, level.make_policy(), {}
+        mesh, table, regions = level.mesh, level.make_policy(), {}
         if any(map(model.has, REGIONS)):
-            slices = [tabulate(model, REGIONS, lattice.states(t)) for t in level.times]
+            slices = [tabulate(model, REGIONS, mesh.states(t)) for t in level.times]
             regions = {
                 name: np.concatenate([s[name] for s in slices]).clip(-1e300, 1e300) for name in slices[0]
             }
         if model.has("policy") and not level.high_order:
-            table = table._replace(controls=np.nan_to_num(probe(model, lattice.states())["u"][:, 0]))
-        return cls(
-            model, Surface(lattice, level.values, level.high_order), level.times, errors, regions, table
-        )
+            table = table._replace(controls=np.nan_to_num(probe(model, mesh.states())["u"][:, 0]))
+        return cls(model, Surface(mesh, level.values, level.high_order), level.times, errors, regions, table)
 
     @property
-    def lattice(self) -> Lattice:
-        return self.surface.lattice
+    def mesh(self) -> TensorMesh:
+        return self.surface.mesh
 
     def value(self, state: State) -> Array:
         value, xp = self._in_time(self.surface, state), namespace(*state)
@@ -84,12 +82,12 @@ class Tables:
 
     def control(self, state: State) -> Array:
         if is_traced(*state) or self._needs_model:
-            return apply_law(self.law, state)
+            return apply_feedback(self.feedback, state)
         u = self.tabulated_control(state)
         if self.model is not None and self.table.rivals is not None:
-            delicate = (self.table.rivals[:, self.lattice.nearest(state.y)] != u).any(axis=0)
+            delicate = (self.table.rivals[:, self.mesh.nearest(state.y)] != u).any(axis=0)
             if delicate.any():
-                u[:, delicate] = apply_law(self.law, state.take(delicate))
+                u[:, delicate] = apply_feedback(self.feedback, state.take(delicate))
         return u
 
     def tabulated_control(self, state: State) -> Array:
@@ -99,30 +97,30 @@ class Tables:
         return self._stops(state)[0] if self._stops else state.y[0] > np.inf
 
     @functools.cached_property
-    def law(self) -> Any:
+    def feedback(self) -> Any:
         model, table = self.model, self.table
         with jax.ensure_compile_time_eval():
             if model is not None and model.has("policy"):
                 return jax.tree_util.Partial(_feedback, model)
             if model is not None and table.rivals is not None:
                 in_obstacle = self.regions.get("obstacle", 1) <= 0
-                return Lookahead.of(model, self.lattice, table, self.surface.values, in_obstacle)
+                return Lookahead.of(model, self.mesh, table, self.surface.values, in_obstacle)
             lookup = _compilable(self._controls)
             if model is not None and self._needs_model:
                 return Shielded(lookup, model, jax.device_put(scales(model).crossing_time))
             return lookup
 
     @functools.cached_property
-    def stop_law(self) -> Any:
+    def stop_feedback(self) -> Any:
         return self._stops and _compilable(self._stops)
 
     def nodes(self) -> list[np.ndarray]:
-        return [along[part] for along, part in zip(self.lattice.axes(), self.lattice.window, strict=True)]
+        return [along[part] for along, part in zip(self.mesh.axes(), self.mesh.window, strict=True)]
 
     def variables(self, sign: float) -> Variables:
-        lattice, table = self.lattice, self.table
-        axes = tuple(f"axis{k}" for k in range(lattice.space.dim))
-        shape = len(self.times), lattice.space.regimes, *lattice.shape
+        mesh, table = self.mesh, self.table
+        axes = tuple(f"axis{k}" for k in range(mesh.space.dim))
+        shape = len(self.times), mesh.space.regimes, *mesh.shape
         on_nodes = {"value": sign * self.surface.values, "error": self.errors, **self.regions}
         on_nodes |= {} if table.stops is None else {"stop": table.stops.astype(np.int8)}
         stored: Variables = {
@@ -131,11 +129,11 @@ class Tables:
         for name, controls in (("control", table.controls), ("rival_control", table.rivals)):
             if controls is not None and len(controls):
                 stored[name] = ("component", "time", "regime", *axes), controls.reshape(-1, *shape)
-        for axis, along, log in zip(axes, lattice.axes(), lattice.space.logs, strict=True):
+        for axis, along, log in zip(axes, mesh.axes(), mesh.space.logs, strict=True):
             stored[axis] = (axis,), np.exp(along) if log else along
         stored["time"] = ("time",), self.times
-        stored["cells"] = ("axis",), lattice.cells[:, 0].astype(np.int32)
-        stored["padding"] = ("side", "axis"), lattice.padding[..., 0].astype(np.int32)
+        stored["cells"] = ("axis",), mesh.cells[:, 0].astype(np.int32)
+        stored["padding"] = ("side", "axis"), mesh.padding[..., 0].astype(np.int32)
         stored["high_order"] = (), np.array(self.surface.high_order, np.int8)
         stored["interpolate_control"] = (), np.array(table.interpolated, np.int8)
         return stored
@@ -145,7 +143,7 @@ class Tables:
         cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any
     ) -> Tables:
         space, sign = outline.space, outline.sign
-        lattice = Lattice(
+        mesh = TensorMesh(
             space, stored["cells"][:, None].astype(int), stored["padding"][..., None].astype(int)
         )
         values = sign * stored["value"].reshape(-1)
@@ -156,7 +154,7 @@ class Tables:
             controls, flat.get("rival_control"), stops, bool(stored["interpolate_control"].item())
         )
         regions = {name: flat[name][0] for name in REGIONS if name in flat}
-        surface = Surface(lattice, values, bool(stored["high_order"].item()))
+        surface = Surface(mesh, values, bool(stored["high_order"].item()))
         return cls(model, surface, stored["time"], flat["error"][0], regions, table)
 
     def _in_time(self, at_layer: Callable[[Array, Array], Array], state: State) -> Array:
@@ -164,7 +162,7 @@ class Tables:
             return at_layer(state.y, state.regime)
         xp, regimes, (before, share) = (
             namespace(*state),
-            self.lattice.space.regimes,
+            self.mesh.space.regimes,
             time_slices(self.times, state.t),
         )
         now, then = (at_layer(state.y, (before + k) * regimes + state.regime) for k in (0, 1))
@@ -174,10 +172,10 @@ class Tables:
         )
 
     def _plain(self, table: np.ndarray, state: State) -> Array:
-        return self._in_time(functools.partial(self.lattice.interpolate, table), state)
+        return self._in_time(functools.partial(self.mesh.interpolate, table), state)
 
     def _among_finite(self, table: np.ndarray, state: State) -> Array:
-        return self._in_time(functools.partial(self.lattice.interpolate_finite, table), state)
+        return self._in_time(functools.partial(self.mesh.interpolate_finite, table), state)
 
     def _derivative(self, table: np.ndarray, state: State) -> Array:
         found = self._among_finite(table, state)
@@ -197,12 +195,12 @@ class Tables:
 
     @functools.cached_property
     def _controls(self) -> Lookup:
-        return Lookup.of(self.lattice, self.times, self.table.controls, self.table.interpolated)
+        return Lookup.of(self.mesh, self.times, self.table.controls, self.table.interpolated)
 
     @functools.cached_property
     def _stops(self) -> Lookup | None:
         stops = self.table.stops
-        return None if stops is None else Lookup.of(self.lattice, self.times, stops[None], False)
+        return None if stops is None else Lookup.of(self.mesh, self.times, stops[None], False)
 
     @functools.cached_property
     def _in_target(self) -> np.ndarray:
@@ -215,11 +213,11 @@ class Tables:
 
     @functools.cached_property
     def _slopes(self) -> np.ndarray:
-        return self.lattice.slopes(self.surface.values)
+        return self.mesh.slopes(self.surface.values)
 
     @functools.cached_property
     def _curvatures(self) -> np.ndarray:
-        return np.vstack([self.lattice.slopes(slope) for slope in self._slopes])
+        return np.vstack([self.mesh.slopes(slope) for slope in self._slopes])
 
     @functools.cached_property
     def _rates(self) -> np.ndarray:

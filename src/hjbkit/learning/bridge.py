@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from hjbkit.errors import ProblemError
+from hjbkit.model.space import Space
 from hjbkit.problem.arguments import as_array
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.controls import Box, Choices
-from hjbkit.problem.space import Space
 
 
 class Bridge:

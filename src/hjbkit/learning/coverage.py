@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from scipy import ndimage
 
-from hjbkit.arrays import Array, namespace
 from hjbkit.learning.frame import LABELS, Frame
 from hjbkit.learning.logs import Log
-from hjbkit.problem.space import static
+from hjbkit.model.space import static
+from hjbkit.runtime.arrays import Array, namespace
 
 CELLS, CONTROL_CELLS = (256, 64, 28, 16), 8
 """By the number of states in a table."""

@@ -27,7 +27,7 @@ def best_effort(problem: Problem, points: tuple[int, ...]) -> Solution:
 
 def doubt_at_nodes(problem: Problem, estimate: Estimate, seen: Log, tables: Tables) -> np.ndarray:
     """The sampling error by the jackknife, and all that caution takes off."""
-    nodes = tables.lattice.states()
+    nodes = tables.mesh.states()
 
     def values(other: Estimate) -> np.ndarray:
         variant = other.problem(problem.states, problem.controls, problem.objective.rate)

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from scipy.spatial import KDTree
 
-from hjbkit.arrays import Array, namespace, total
 from hjbkit.learning.logs import Log
-from hjbkit.problem.space import Space, static
+from hjbkit.model.space import Space, static
+from hjbkit.runtime.arrays import Array, namespace, total
 
 MOST_BALLS = 24
 MOST_ENDS, MOST_LIVE = 400, 50_000
@@ -20,7 +20,7 @@ FAR = 10.0
 NEAR = 0.005
 
 
-class Ball(NamedTuple):
+class EndRegion(NamedTuple):
     centre: np.ndarray
     axes: np.ndarray  # one for the axes that count
     radius: float
@@ -73,7 +73,7 @@ def find_endings(space: Space, log: Log, room: int = 0) -> Endings:
             faces[axis, side] = "reflect"
 
     beyond = np.array([final < edges[0], final > edges[1]]).swapaxes(1, 2) & ~wraps[:, None]
-    balls: list[Ball] = []
+    balls: list[EndRegion] = []
     search, left = None, np.ones(len(final), bool)
     if not beyond.any(axis=(0, 1)).all():
         search = _BallSearch(live, final, final - start[log.ended], wraps)
@@ -97,11 +97,13 @@ def find_endings(space: Space, log: Log, room: int = 0) -> Endings:
         if not last - NEAR <= side <= first + NEAR:
             exact = np.sum(outward * final[explained, axis] < first + 1e-6) > 1
             unit = np.eye(space.dim)[axis]
-            balls.append(Ball(unit * outward * ((first if exact else (first + last) / 2) + FAR), unit, FAR))
+            balls.append(
+                EndRegion(unit * outward * ((first if exact else (first + last) / 2) + FAR), unit, FAR)
+            )
         left &= ~explained
 
     count = max(room, 2 * math.ceil(len(balls) / 2))
-    balls += [Ball(np.zeros(space.dim), np.zeros(space.dim), -1e3)] * (count - len(balls))
+    balls += [EndRegion(np.zeros(space.dim), np.zeros(space.dim), -1e3)] * (count - len(balls))
     centres, axes = (np.reshape([ball[k] for ball in balls], (-1, space.dim)) for k in (0, 1))
     radii = np.array([ball.radius for ball in balls], float)
     blur = 2 * NEAR + np.median(np.linalg.norm(stop - start, axis=1))
@@ -129,7 +131,7 @@ class _BallSearch:
             for axes in (np.isin(range(dim), s) * 1.0 for s in sorted({*subsets, tuple(range(dim))}, key=len))
         ]
 
-    def best(self, left: np.ndarray) -> tuple[Ball, np.ndarray]:
+    def best(self, left: np.ndarray) -> tuple[EndRegion, np.ndarray]:
         """The ball that holds most of the ends that are `left`, and which those are."""
         rows = self.random.permutation(np.flatnonzero(left))[:MOST_ENDS]
         found = [self._best_in(axes, tree, rows) for axes, tree in self.trees]
@@ -139,7 +141,7 @@ class _BallSearch:
         snug = (ball.radius + distance[inside].max(initial=0)) / 2
         return ball._replace(radius=min(ball.radius, snug)), inside
 
-    def _best_in(self, axes: np.ndarray, tree: KDTree, rows: np.ndarray) -> tuple[float, Ball]:
+    def _best_in(self, axes: np.ndarray, tree: KDTree, rows: np.ndarray) -> tuple[float, EndRegion]:
         ways = self.heading[rows[:24]] * axes
         ways /= np.linalg.norm(ways, axis=1, keepdims=True) + 1e-300
         centres = np.vstack([self.final[rows[:24]] + far * ways for far in 0.01 * 2.0 ** np.arange(7)])
@@ -149,7 +151,7 @@ class _BallSearch:
             excess = (distance - radii[:, None]).clip(0) / (_with_slack(radii) - radii)[:, None]
             scores = np.exp(-2 * excess**2).sum(axis=1) * (radii > 2 * NEAR) - 0.3 * np.abs(radii - 0.1)
             best = scores.argmax()
-            ball = Ball(centres[best], axes, radii[best])
+            ball = EndRegion(centres[best], axes, radii[best])
             centres = ball.centre + spread * ball.radius * self.random.normal(size=(24, len(axes))) * axes
             centres[0] = ball.centre
         return max(scores[best], 0), ball

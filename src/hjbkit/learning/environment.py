@@ -8,18 +8,18 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from hjbkit.arrays import float64
+from hjbkit.dynamics.events import Event
+from hjbkit.dynamics.simulation import ENDINGS
+from hjbkit.dynamics.ticks import AHEAD, Ticker
 from hjbkit.errors import ProblemError
+from hjbkit.model.probing import in_region, landmarks, probe
+from hjbkit.model.scales import scales
+from hjbkit.model.space import State
 from hjbkit.problem.arguments import as_array, as_positive
 from hjbkit.problem.controls import Ball
-from hjbkit.problem.probing import in_region, landmarks, probe
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.reading import read
-from hjbkit.problem.space import State
-from hjbkit.process.scales import scales
-from hjbkit.process.simulation import ENDINGS
-from hjbkit.process.step import Event
-from hjbkit.process.ticks import AHEAD, Ticker
+from hjbkit.runtime.arrays import float64
 
 STEPS_PER_CROSSING = 150
 UNBOUNDED = float(np.finfo(np.float32).max)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, first_largest, least
 from hjbkit.errors import ProblemError
 from hjbkit.learning.coverage import Coverage
 from hjbkit.learning.endings import FAR, Endings, find_endings
@@ -17,10 +16,11 @@ from hjbkit.learning.frame import Frame, within_reach
 from hjbkit.learning.logs import Log
 from hjbkit.learning.motion import Motion, fit_motion, forecast
 from hjbkit.learning.payoffs import Payoffs, fit_payoffs
+from hjbkit.model.space import Space, static
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.objective import Maximize
 from hjbkit.problem.problem import Problem
-from hjbkit.problem.space import Space, static
+from hjbkit.runtime.arrays import Array, first_largest, least
 
 LEAST_ROWS = 30
 PATIENCE = 0.05

@@ -10,8 +10,8 @@ from hjbkit.learning.estimate import Estimate
 from hjbkit.learning.logs import Log
 from hjbkit.learning.motion import expected_reward, forecast, has_ordinary_reward, is_ordinary
 from hjbkit.learning.payoffs import nearest_end
+from hjbkit.model.space import Space
 from hjbkit.problem.reading import read
-from hjbkit.problem.space import Space
 
 MOST_SCORED = 50_000
 

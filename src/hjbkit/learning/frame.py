@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, first_largest, namespace, total
 from hjbkit.learning.logs import Log
+from hjbkit.model.space import Space, static
 from hjbkit.problem.controls import Choices
-from hjbkit.problem.space import Space, static
+from hjbkit.runtime.arrays import Array, first_largest, namespace, total
 
 FURTHEST = 1.0
 """How many window widths past the window a transition may start and still be used."""

@@ -15,12 +15,12 @@ from hjbkit.learning.logs import Log, read_log
 from hjbkit.learning.payoffs import nearest_end
 from hjbkit.learning.regression import Design
 from hjbkit.learning.splines import Separable, shapes_for
+from hjbkit.model.space import Space
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.controls import FEW_CONTROLS, Ball, Box, Choices
 from hjbkit.problem.objective import Maximize
 from hjbkit.problem.problem import Problem, require_controls, require_states
-from hjbkit.problem.space import Space
-from hjbkit.threads import long_call
+from hjbkit.runtime.threads import long_call
 
 MOST_STATES, MOST_CHOICES = 10, LABELS
 

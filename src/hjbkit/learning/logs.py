@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hjbkit.errors import ProblemError
+from hjbkit.model.space import Space
 from hjbkit.problem.controls import Ball, Box, Choices
-from hjbkit.problem.space import Space
 
 ROUNDING = 1e-5
 """The share by which a logged control may miss its set, as one in float32 does."""

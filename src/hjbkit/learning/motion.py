@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from scipy.spatial import KDTree
 
-from hjbkit.arrays import Array
 from hjbkit.learning.frame import Frame
 from hjbkit.learning.logs import Log
 from hjbkit.learning.regression import Design
 from hjbkit.learning.splines import Fit, Separable, shapes_for
+from hjbkit.runtime.arrays import Array
 
 PRECISION = 1e-3
 PASSES = 5

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.arrays import is_traced
 from hjbkit.errors import Error, ProblemError
 from hjbkit.grid.solver import MOST_STATES
 from hjbkit.grid.tables import Tables
@@ -25,10 +24,11 @@ from hjbkit.problem.axis import Axis
 from hjbkit.problem.controls import Box
 from hjbkit.problem.objective import Maximize
 from hjbkit.problem.problem import require_states
-from hjbkit.progress import log, showing_progress
+from hjbkit.runtime.arrays import is_traced
+from hjbkit.runtime.progress import log, showing_progress
+from hjbkit.runtime.threads import long_call
 from hjbkit.solution.queries import Policy
 from hjbkit.solution.solution import Solution
-from hjbkit.threads import long_call
 
 LEAST_STEPS, MOST_STEPS = 100, 10**8
 BOLD, MILD = 1.0, 0.01
@@ -166,7 +166,7 @@ def _solved(
     assert isinstance(tables, Tables)
     doubt = doubt_at_nodes(problem, estimate, usable(space, seen), tables)
     sample = space.in_all_regimes(space.sample(1024))
-    values, doubts = tables.value(sample), tables.lattice.interpolate(doubt, sample.y)
+    values, doubts = tables.value(sample), tables.mesh.interpolate(doubt, sample.y)
     finite = np.isfinite(values)
     scale = np.ptp(values[finite]) or np.abs(values[finite]).max() or 1
     # Looking ahead times a switch to a fraction of a cell, which is lost on an action that is held for a step.

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
 from hjbkit.learning.endings import Endings
 from hjbkit.learning.frame import Frame
 from hjbkit.learning.logs import Log
 from hjbkit.learning.motion import PRECISION, Motion, forecast
 from hjbkit.learning.regression import Design
 from hjbkit.learning.splines import Fit, Separable, shapes_for
+from hjbkit.runtime.arrays import Array
 
 LEVELS = 512
 STRAY = 0.03

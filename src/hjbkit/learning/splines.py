@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, compiled, map_lanes, namespace
 from hjbkit.learning.frame import LABELS, Frame
+from hjbkit.runtime.arrays import Array, compiled, map_lanes, namespace
 
 KNOTS = 256
 WORTH_COMPILING = 2**13

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from hjbkit.errors import ProblemError
+from hjbkit.model.probing import probe, scattered
 from hjbkit.neural.training import Progress, Training
-from hjbkit.problem.probing import probe, scattered
 from hjbkit.solution import files
 from hjbkit.solution.outline import agree
 

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, float64, total
+from hjbkit.dynamics.cliffs import clear_of_cliffs
+from hjbkit.dynamics.guided import paces
 from hjbkit.errors import ProblemError
+from hjbkit.model.model import Model
+from hjbkit.model.space import Space, State
 from hjbkit.neural.endgame import has_endgame, with_endgame
 from hjbkit.neural.inputs import count_inputs, network_inputs
 from hjbkit.neural.skeleton import Skeleton
 from hjbkit.neural.units import Units
-from hjbkit.problem.model import Model
-from hjbkit.problem.space import Space, State
-from hjbkit.process.cliffs import clear_of_cliffs
-from hjbkit.process.guided import paces
+from hjbkit.runtime.arrays import Array, float64, total
 from hjbkit.solution.residual import Jet, going_on, greedy
 from hjbkit.solution.smooth import Smooth, query
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, first_largest
+from hjbkit.dynamics.events import flow, has_ended, locate, time_past_event
+from hjbkit.model.model import Model
+from hjbkit.model.space import State
 from hjbkit.neural.units import Units
-from hjbkit.problem.model import Model
-from hjbkit.problem.space import State
-from hjbkit.process import step
+from hjbkit.runtime.arrays import Array, first_largest
 
 IMMINENT = 0.1
 """In time scales, how near an end must be to be worth a small loss."""
@@ -33,13 +33,13 @@ def with_endgame(model: Model, state: State, greedy: Array, value: Array, units:
     count, u = len(controls), jnp.hstack(controls)
     starts = jax.tree.map(lambda field: jnp.tile(field, count), state)
     tiled, reach = model.at(starts), jnp.minimum(units.foresight * units.time_scale, model.horizon - starts.t)
-    bound = step.time_past_event(tiled, starts.y, *step.flow(tiled, starts.y, u, reach))
+    bound = time_past_event(tiled, starts.y, *flow(tiled, starts.y, u, reach))
 
     def decide() -> Array:
-        arc, event = step.locate(tiled, starts.y, u, bound, precision=1e-3)
+        arc, event = locate(tiled, starts.y, u, bound, precision=1e-3)
         payoff = tiled.later(arc.duration).payoff("exit", arc.end, nodes=32)
         worth = jnp.where(
-            step.has_ended(event),
+            has_ended(event),
             arc.reward + jnp.exp(-model.discount_rate * arc.duration) * payoff,
             -jnp.inf,
         )

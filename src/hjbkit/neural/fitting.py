@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array, hot_loop, total
-from hjbkit.devices import spread
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.soap import soap
-from hjbkit.neural.targets import Lessons
+from hjbkit.neural.targets import TrainingTargets
+from hjbkit.runtime.arrays import Array, hot_loop, total
+from hjbkit.runtime.devices import spread
 
 BATCHES = 16
 OPTIMISER = soap(refresh_every=2 * BATCHES)
@@ -24,11 +24,11 @@ a stalled path shows, or a few such paths drag down all around them.
 """
 
 
-def loss(critic: Critic, lessons: Lessons) -> Array:
+def loss(critic: Critic, targets: TrainingTargets) -> Array:
     outlier: Array = NOISY_OUTLIER
     if not critic.model.random:
-        impatience = jnp.where(jnp.isfinite(lessons.impatience), lessons.impatience, 0) / critic.local_scale(
-            lessons.believed
+        impatience = jnp.where(jnp.isfinite(targets.impatience), targets.impatience, 0) / critic.local_scale(
+            targets.believed
         )
         outlier = jnp.clip(impatience.mean(), EXACT_OUTLIER, NOISY_OUTLIER)
 
@@ -36,14 +36,14 @@ def loss(critic: Critic, lessons: Lessons) -> Array:
         return 2 * outlier**2 * (jnp.sqrt(1 + square / outlier**2) - 1)
 
     def misfit(found: Array, wanted: Array) -> Array:
-        known = lessons.usable & jnp.isfinite(wanted)
-        return jnp.where(known, found - jnp.where(known, wanted, 0), 0) / critic.local_scale(lessons.believed)
+        known = targets.usable & jnp.isfinite(wanted)
+        return jnp.where(known, found - jnp.where(known, wanted, 0), 0) / critic.local_scale(targets.believed)
 
-    state = lessons.state
+    state = targets.state
     value, pull_back = jax.vjp(lambda y: critic.smooth_value(state._replace(y=y)), state.y)
-    losses = robust(misfit(value, lessons.value) ** 2)
-    if lessons.gradient is not None:
-        slopes = misfit(pull_back(jnp.ones_like(value))[0], lessons.gradient) * critic.units.half_width
+    losses = robust(misfit(value, targets.value) ** 2)
+    if targets.gradient is not None:
+        slopes = misfit(pull_back(jnp.ones_like(value))[0], targets.gradient) * critic.units.half_width
         losses += GRADIENT_WEIGHT * robust(total(slopes**2))
     return losses.mean()
 
@@ -61,7 +61,7 @@ class Learner(NamedTuple):
 
 @hot_loop
 def fit(
-    critic: Critic, learner: Learner, lessons: Lessons, rate: Array, span: Array, key: Array
+    critic: Critic, learner: Learner, targets: TrainingTargets, rate: Array, span: Array, key: Array
 ) -> tuple[list[Array], Learner, Array]:
     """One pass over the lessons. Gives the weights' mean over about `span` passes, the learner, and the loss."""
 
@@ -81,7 +81,7 @@ def fit(
             Learner(weights, moments),
         ), value
 
-    by_state = jax.tree.map(jnp.transpose, lessons)
-    batches = jax.random.permutation(key, len(lessons.value)).reshape(BATCHES, -1)
+    by_state = jax.tree.map(jnp.transpose, targets)
+    batches = jax.random.permutation(key, len(targets.value)).reshape(BATCHES, -1)
     (mean, learner), losses = jax.lax.scan(descend, (critic.weights, learner), batches)
     return mean, learner, losses.mean()

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
-from hjbkit.problem.space import Space, State
+from hjbkit.model.space import Space, State
+from hjbkit.runtime.arrays import Array
 
 
 def count_inputs(space: Space, timed: bool) -> int:

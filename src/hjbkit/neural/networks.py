@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
-from hjbkit.problem.space import Space
+from hjbkit.model.space import Space
+from hjbkit.runtime.arrays import Array
 
 FEW_FACES = 8
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from hjbkit.arrays import Array, total
-from hjbkit.checks.verify import TOLERANCE
 from hjbkit.errors import ConvergenceError, ProblemError
+from hjbkit.model.model import Model
+from hjbkit.model.scales import scales
+from hjbkit.model.space import State
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.inputs import count_inputs
 from hjbkit.neural.networks import SigmoidLayer
@@ -20,13 +21,12 @@ from hjbkit.neural.skeleton import Skeleton
 from hjbkit.neural.trained import examined
 from hjbkit.neural.units import HEADROOM, Units
 from hjbkit.problem.arguments import KnownKeywords, as_count, as_finite, as_positive
-from hjbkit.problem.model import Model
 from hjbkit.problem.problem import Problem
-from hjbkit.problem.space import State
-from hjbkit.process.scales import scales
-from hjbkit.progress import log, showing_progress
+from hjbkit.runtime.arrays import Array, total
+from hjbkit.runtime.progress import log, showing_progress
 from hjbkit.solution.residual import Jet, going_on
 from hjbkit.solution.solution import Solution
+from hjbkit.verification.verify import TOLERANCE
 
 STATES_PER_CALL = 2**14
 

@@ -6,8 +6,8 @@ Gradient descent needs of the order of d^3 states to find a ridge in d dimension
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, compiled
-from hjbkit.problem.model import Model
+from hjbkit.model.model import Model
+from hjbkit.runtime.arrays import Array, compiled
 
 
 def ridge_directions(model: Model, random: np.random.Generator) -> np.ndarray:

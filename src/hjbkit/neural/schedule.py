@@ -10,16 +10,16 @@ BLOCK = 16
 MOST_BLOCKS, MOST_FIRST_BLOCKS = 12, 60
 
 
-class Plan(NamedTuple):
+class Curriculum(NamedTuple):
     first_share: float  # of the time scale that a step takes
     last_share: float
     lateness: float  # 1 lowers the rate by the same factor at each stage; more keeps it high for longer
     fewest_blocks: int  # in a stage
 
 
-GENTLE = Plan(0.2, 0.06, 1, 3)
+GENTLE = Curriculum(0.2, 0.06, 1, 3)
 """Where nothing switches abruptly, Heun's steps are of second order and may be long."""
-ABRUPT = Plan(0.1, 0.0125, 2, 5)
+ABRUPT = Curriculum(0.1, 0.0125, 2, 5)
 """Kinks and jumps need short steps, and many updates at a high rate to sharpen them."""
 
 
@@ -48,19 +48,21 @@ class Schedule(NamedTuple):
     def between(self, first: float, last: float, lateness: float = 1) -> np.float64:
         return np.float64(first * (last / first) ** (self.stage / (STAGES - 1)) ** lateness)
 
-    def after_block(self, plan: Plan, loss: float, watched: np.ndarray, blocks_left: float) -> Schedule:
+    def after_block(
+        self, curriculum: Curriculum, loss: float, watched: np.ndarray, blocks_left: float
+    ) -> Schedule:
         """`blocks_left` is how many more the time budget allows."""
         change = watched - self.watched
         # Jitter takes back its last move, and a value that is still on its way repeats it.
         persists = change @ self.change > 0.3 * np.linalg.norm(change) * np.linalg.norm(self.change)
         drifting = persists and np.abs(change).mean() > 3e-4 * np.ptp(watched)
         blocks, most = self.blocks + 1, MOST_BLOCKS if self.stage else MOST_FIRST_BLOCKS + 1
-        stays = blocks < plan.fewest_blocks or (blocks < most and (drifting or loss < 0.8 * self.loss))
+        stays = blocks < curriculum.fewest_blocks or (blocks < most and (drifting or loss < 0.8 * self.loss))
         stage = self.stage + (not stays)
         pressed = int(STAGES - min(blocks_left, STAGES))
         if (
             stays
-            and blocks_left < plan.fewest_blocks * (STAGES - 1 - stage)
+            and blocks_left < curriculum.fewest_blocks * (STAGES - 1 - stage)
             and blocks >= blocks_left / (STAGES - stage)
         ):
             pressed = max(pressed, stage + 1)

@@ -7,8 +7,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array
 from hjbkit.errors import ProblemError
+from hjbkit.runtime.arrays import Array
 
 
 @dataclass(frozen=True)

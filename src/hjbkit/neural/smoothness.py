@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, compiled, total
-from hjbkit.problem.model import Model
-from hjbkit.problem.probing import scattered
-from hjbkit.problem.space import State
-from hjbkit.process import step
+from hjbkit.dynamics.events import has_boundaries
+from hjbkit.model.model import Model
+from hjbkit.model.probing import scattered
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import Array, compiled, total
 
 SEGMENTS = 1024
 
@@ -16,7 +16,7 @@ SEGMENTS = 1024
 def has_pathwise_gradients(model: Model) -> bool:
     """It is not if a small shift of the start can change the return by a jump, or change what is allowed."""
     space = model.space
-    if model.has("policy") or model.has_moving_bounds or step.has_boundaries(model):
+    if model.has("policy") or model.has_moving_bounds or has_boundaries(model):
         return False
     if model.has("regimes") and model.functions["regimes"].varies:
         return False

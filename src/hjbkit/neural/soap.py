@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from hjbkit.arrays import Array
+from hjbkit.runtime.arrays import Array
 
 MOMENTUM, MEMORY = 0.9, 0.99
 

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.checks.verify import TOLERANCE, Verdict, rehearse
 from hjbkit.errors import AccuracyError, ConvergenceError, ProblemError
+from hjbkit.model.concavity import with_fastest_search
+from hjbkit.model.model import Model
+from hjbkit.model.scales import scales
 from hjbkit.neural.checkpoint import Checkpoint
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.inputs import count_inputs
@@ -21,13 +23,11 @@ from hjbkit.neural.trained import examined, trial_of
 from hjbkit.neural.training import Training
 from hjbkit.neural.units import Units
 from hjbkit.problem.arguments import KnownKeywords, as_count, as_positive
-from hjbkit.problem.model import Model
 from hjbkit.problem.problem import Problem
-from hjbkit.process.concavity import with_fastest_search
-from hjbkit.process.scales import scales
-from hjbkit.progress import showing_progress
+from hjbkit.runtime.progress import showing_progress
+from hjbkit.runtime.threads import CORES, in_background
 from hjbkit.solution.solution import Solution
-from hjbkit.threads import CORES, in_background
+from hjbkit.verification.verify import TOLERANCE, Verdict, rehearse
 
 
 @dataclass(frozen=True, eq=False)

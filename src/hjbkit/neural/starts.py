@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array, select
-from hjbkit.problem.model import Model
-from hjbkit.problem.space import State
-from hjbkit.process.guided import Tempo
+from hjbkit.dynamics.guided import Tempo
+from hjbkit.model.model import Model
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import Array, select
 
 ON_FACES = 0.15
 GOING_ON = 0.25
@@ -34,11 +34,11 @@ def fresh_starts(model: Model, lanes: int, key: Array) -> State:
 def next_starts(model: Model, starts: State, ends: State, tempo: Tempo, steps: int, key: Array) -> State:
     """Some paths go on, above all those that have left the window, so that the network is right where they go."""
     space, lanes = model.space, len(ends.t)
-    fresh_key, luck_key = jax.random.split(key)
+    fresh_key, draw_key = jax.random.split(key)
     elapsed = steps * tempo.share * tempo.time_scale
     place = jnp.arange(lanes) / lanes
     near = (jnp.abs(ends.y - space.window[0]) < LEASH * space.width).all(axis=0)
-    counts = jax.random.uniform(luck_key, (lanes,)) < jnp.exp(-model.discount_rate * elapsed / 2) * 0.97
+    counts = jax.random.uniform(draw_key, (lanes,)) < jnp.exp(-model.discount_rate * elapsed / 2) * 0.97
     goes_on = near & counts & ((place < GOING_ON) | ((place < 0.5) & ~space.holds(ends.y)))
     if not (
         model.random or model.has("final")

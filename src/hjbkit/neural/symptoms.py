@@ -5,12 +5,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from hjbkit.dynamics.guided import typical_time
 from hjbkit.errors import ConvergenceError, ProblemError
+from hjbkit.model.space import Space
 from hjbkit.neural.schedule import Schedule
-from hjbkit.neural.targets import Lessons
+from hjbkit.neural.targets import TrainingTargets
 from hjbkit.neural.units import Units
-from hjbkit.problem.space import Space
-from hjbkit.process.guided import typical_time
 
 HUGE = 1e100
 
@@ -22,9 +22,9 @@ class Survey(NamedTuple):
     paces: np.ndarray
 
     @classmethod
-    def of(cls, space: Space, lessons: Lessons) -> Survey:
+    def of(cls, space: Space, targets: TrainingTargets) -> Survey:
         space, y, (usable, values, paces, efforts) = jax.device_get(
-            (space, lessons.state.y, (lessons.usable, lessons.value, lessons.pace, lessons.effort))
+            (space, targets.state.y, (targets.usable, targets.value, targets.pace, targets.effort))
         )
         if np.median(efforts) > 1e15:
             raise _no_maximum()

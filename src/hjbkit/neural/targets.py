@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, hot_loop, select, total
-from hjbkit.devices import spread
+from hjbkit.dynamics.guided import Leg, Tempo, advance
+from hjbkit.dynamics.integrators.heun import has_failed, stride
+from hjbkit.dynamics.probes import probe_returns, rival_controls
+from hjbkit.model.model import Model
+from hjbkit.model.space import State
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.starts import fresh_starts, next_starts
-from hjbkit.problem.model import Model
-from hjbkit.problem.space import State
-from hjbkit.process.guided import Leg, Tempo, advance
-from hjbkit.process.probes import probe_returns, rival_controls
-from hjbkit.process.stride import has_failed, stride
+from hjbkit.runtime.arrays import Array, hot_loop, select, total
+from hjbkit.runtime.devices import spread
 
 STEPS = 16
 LAMBDA = 0.9
@@ -29,7 +29,7 @@ RUIN = 3.0
 """Breaking a constraint is valued at this many scales below the mean value."""
 
 
-class Lessons(NamedTuple):
+class TrainingTargets(NamedTuple):
     """The last axis of each field runs over states."""
 
     state: State
@@ -53,7 +53,7 @@ class _Row(NamedTuple):
 @functools.partial(hot_loop, static_argnums=1)
 def gather(
     critic: Critic, with_gradients: bool, starts: State, tempo: Tempo, idle_payoff: Array, key: Array
-) -> tuple[Lessons, State]:
+) -> tuple[TrainingTargets, State]:
     """One round of lessons, and where the next starts. A running payoff below `idle_payoff` counts as none."""
     model, lanes, starts = critic.model, len(starts.t), spread(starts)
     start_key, probe_key, path_key = jax.random.split(key, 3)
@@ -88,7 +88,7 @@ def gather(
     last = _within(possible, critic.value(ends), critic.gradient(ends) if with_gradients else None)
     value, gradient = jax.lax.scan(backward, last, (rows, probed), reverse=True)[1]
     in_obstacle = jax.vmap(lambda state: model.at(state).level("obstacle", state.y) <= 0)(rows.state)
-    lessons = Lessons(
+    targets = TrainingTargets(
         rows.state,
         rows.value,
         value,
@@ -98,7 +98,7 @@ def gather(
         rows.leg.pace,
         jnp.abs(rows.leg.u).max(axis=1, initial=0),
     )
-    return jax.tree.map(_side_by_side, lessons), next_starts(model, starts, ends, tempo, STEPS, start_key)
+    return jax.tree.map(_side_by_side, targets), next_starts(model, starts, ends, tempo, STEPS, start_key)
 
 
 def _possible_values(model: Model, rows: _Row) -> tuple[Array, Array]:
@@ -153,7 +153,7 @@ def _costate(model: Model, row: _Row, slope_ahead: Array) -> Array:
     def outcome(y: Array) -> Array:
         moved = stride(model, row.state._replace(y=y), leg.u, lambda _: leg.stride.late_u, leg.dt, row.key)
         onward = moved.discount * total(slope_ahead * moved.state.y)
-        return jnp.sum(moved.reward + onward - fade * total(row.gradient * moved.shake))
+        return jnp.sum(moved.reward + onward - fade * total(row.gradient * moved.noise_increment))
 
     return jax.grad(outcome)(row.state.y) - fade * leg.tilt
 

@@ -9,26 +9,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, first_largest
-from hjbkit.checks.earnings import Trial
-from hjbkit.checks.verify import Verdict, judge
 from hjbkit.errors import ProblemError
+from hjbkit.model.concavity import with_fastest_search
+from hjbkit.model.model import Model
+from hjbkit.model.probing import tabulate
+from hjbkit.model.space import Space, State
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.inputs import count_inputs
 from hjbkit.neural.networks import SigmoidLayer, ValueNetwork
 from hjbkit.neural.skeleton import split_users_network
 from hjbkit.neural.units import Units
-from hjbkit.problem.model import Model
-from hjbkit.problem.probing import tabulate
 from hjbkit.problem.problem import Problem
-from hjbkit.problem.space import Space, State
-from hjbkit.process.concavity import with_fastest_search
-from hjbkit.progress import log
+from hjbkit.runtime.arrays import Array, first_largest
+from hjbkit.runtime.progress import log
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.report import Report
 from hjbkit.solution.representation import Variables
 from hjbkit.solution.smooth import query
 from hjbkit.solution.solution import Solution
+from hjbkit.verification.earnings import Trial
+from hjbkit.verification.verify import Verdict, judge
 
 ARCHITECTURES = [None, ValueNetwork, SigmoidLayer]
 """A file holds the index of its network's class. None is a user's own."""

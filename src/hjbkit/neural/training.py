@@ -8,20 +8,20 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, compiled
-from hjbkit.devices import collected
-from hjbkit.neural.champion import Champion
+from hjbkit.dynamics.guided import Tempo
+from hjbkit.model.scales import Scales
+from hjbkit.model.space import State
+from hjbkit.neural.best_iterate import BestIterate
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.fitting import Learner, fit
-from hjbkit.neural.schedule import ABRUPT, BLOCK, GENTLE, STAGES, Plan, Schedule
+from hjbkit.neural.schedule import ABRUPT, BLOCK, GENTLE, STAGES, Curriculum, Schedule
 from hjbkit.neural.smoothness import has_pathwise_gradients
 from hjbkit.neural.symptoms import Survey, require_convergence
-from hjbkit.neural.targets import MEAN_STEPS, Lessons, gather
+from hjbkit.neural.targets import MEAN_STEPS, TrainingTargets, gather
 from hjbkit.neural.units import Units
-from hjbkit.problem.space import State
-from hjbkit.process.guided import Tempo
-from hjbkit.process.scales import Scales
-from hjbkit.progress import log
+from hjbkit.runtime.arrays import Array, compiled
+from hjbkit.runtime.devices import collected
+from hjbkit.runtime.progress import log
 
 LANES = 256
 FIRST_RATE, LAST_RATE = 7e-3, 7e-5
@@ -35,7 +35,7 @@ class Progress(NamedTuple):
     learner: Learner
     ends: State
     schedule: Schedule
-    champion: Champion
+    best: BestIterate
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Training:
         return not self.with_gradients or model.has("stop") or (model.is_steered and not model.continuous)
 
     @property
-    def plan(self) -> Plan:
-        plan, dim = ABRUPT if self.is_abrupt else GENTLE, self.blank.space.dim
-        return plan._replace(fewest_blocks=max(plan.fewest_blocks, round(2.3 * np.log10(dim))))
+    def curriculum(self) -> Curriculum:
+        curriculum, dim = ABRUPT if self.is_abrupt else GENTLE, self.blank.space.dim
+        return curriculum._replace(fewest_blocks=max(curriculum.fewest_blocks, round(2.3 * np.log10(dim))))
 
     def start(self) -> Progress:
         weights, schedule = self.blank.weights, Schedule.start(len(self.watched.t))
@@ -69,7 +69,7 @@ class Training:
             Learner.of(weights),
             self.watched.take(slice(LANES)),
             schedule,
-            Champion(weights, -np.inf),
+            BestIterate(weights, -np.inf),
         )
 
     def critic(self, progress: Progress) -> Critic:
@@ -83,50 +83,54 @@ class Training:
             losses: list[float] = []
             times = [time.perf_counter()]
             while len(losses) < BLOCK and not (losses and times[-1] > deadline):
-                progress, lessons, loss = self._round(progress)
+                progress, targets, loss = self._round(progress)
                 losses.append(float(loss))
                 times.append(time.perf_counter())
             blocks_left = max(0, deadline - times[-1]) / (BLOCK * np.median(np.diff(times)))
-            progress = self._take_stock(progress, lessons, float(np.mean(losses)), blocks_left)
+            progress = self._take_stock(progress, targets, float(np.mean(losses)), blocks_left)
             keep(progress)
-        return progress._replace(weights=progress.champion.weights)
+        return progress._replace(weights=progress.best.weights)
 
-    def _round(self, progress: Progress) -> tuple[Progress, Lessons, Array]:
+    def _round(self, progress: Progress) -> tuple[Progress, TrainingTargets, Array]:
         schedule, model = progress.schedule, self.blank.model
         rounds, (key, *fit_keys) = schedule.rounds, _keys(self.seed, schedule.rounds)
         critic, tempo = self.critic(progress), self._tempo(progress)
-        lessons, ends = collected(
+        targets, ends = collected(
             gather(critic, self.with_gradients, progress.ends, tempo, self.idle_payoff, key)
         )
 
         passes = 1
         if schedule.stage < 3 and (rounds % BLOCK == 0 or rounds in (1, 2, 4, 8)):
-            values, paces = Survey.of(model.space, lessons)
+            values, paces = Survey.of(model.space, targets)
             paced = progress.units.paced(paces) if rounds >= 4 else progress.units
             units = paced.sized(values, any(model.space.logs), anew=rounds == 0)
             progress, passes = progress._replace(units=units), 1 if units is paced else len(fit_keys)
         # More weights jitter more, and a greedy policy takes jitter for gain.
-        rate = schedule.between(FIRST_RATE, LAST_RATE, self.plan.lateness)
+        rate = schedule.between(FIRST_RATE, LAST_RATE, self.curriculum.lateness)
         rate *= min(1, (10 / model.space.dim) ** 0.7) * min(1, (rounds + 1) / 4)
         for key in fit_keys[:passes]:
             span = schedule.between(0.5, 2) / passes
             weights, learner, loss = collected(
-                fit(self.critic(progress), progress.learner, lessons, rate, span, key)
+                fit(self.critic(progress), progress.learner, targets, rate, span, key)
             )
             progress = progress._replace(weights=weights, learner=learner)
-        return progress._replace(ends=ends, schedule=schedule._replace(rounds=rounds + 1)), lessons, loss
+        return progress._replace(ends=ends, schedule=schedule._replace(rounds=rounds + 1)), targets, loss
 
-    def _take_stock(self, progress: Progress, lessons: Lessons, loss: float, blocks_left: float) -> Progress:
+    def _take_stock(
+        self, progress: Progress, targets: TrainingTargets, loss: float, blocks_left: float
+    ) -> Progress:
         model, before = self.blank.model, progress.schedule
-        after = before.after_block(self.plan, loss, self.critic(progress).value(self.watched), blocks_left)
+        after = before.after_block(
+            self.curriculum, loss, self.critic(progress).value(self.watched), blocks_left
+        )
         require_convergence(after)
         if after.is_over and model.unbounded and not after.hurried:
-            Survey.of(model.space, lessons).require_a_maximum(progress.units)
+            Survey.of(model.space, targets).require_a_maximum(progress.units)
         log.info("stage %d of %d, round %d, loss %.1e", before.stage + 1, STAGES, after.rounds, loss)
-        champion, late = Champion(progress.weights, -np.inf), before.stage >= STAGES / 2
+        best, late = BestIterate(progress.weights, -np.inf), before.stage >= STAGES / 2
         if late and self.is_abrupt and model.is_steered and not (model.random or after.hurried):
-            champion = progress.champion.challenged_by(self.critic(progress))
-        progress = progress._replace(schedule=after, champion=champion)
+            best = progress.best.challenged_by(self.critic(progress))
+        progress = progress._replace(schedule=after, best=best)
         return progress if late or after.rounds <= 2 * BLOCK else self._leap(progress)
 
     def _leap(self, progress: Progress) -> Progress:
@@ -145,7 +149,8 @@ class Training:
 
     def _tempo(self, progress: Progress) -> Tempo:
         return Tempo(
-            progress.units.time_scale, progress.schedule.between(self.plan.first_share, self.plan.last_share)
+            progress.units.time_scale,
+            progress.schedule.between(self.curriculum.first_share, self.curriculum.last_share),
         )
 
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hjbkit.arrays import Array
-from hjbkit.problem.model import Model
-from hjbkit.process.guided import typical_time
-from hjbkit.process.scales import Scales
+from hjbkit.dynamics.guided import typical_time
+from hjbkit.model.model import Model
+from hjbkit.model.scales import Scales
+from hjbkit.runtime.arrays import Array
 
 STRAIGHT = 1e-9
 """The `bend` of an output that is linear."""

@@ -1,1 +1,1 @@
-"""What is asked, checked and put in one normal form."""
+"""The classes that users state a problem with, and their checks. It builds the `Model`."""

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hjbkit.arrays import spread_points
 from hjbkit.errors import ProblemError
+from hjbkit.model.functions import Binder, ModelFunction, Shape, Wanted
+from hjbkit.model.model import Model
+from hjbkit.model.space import Space
 from hjbkit.problem.controls import FEW_CONTROLS, Ball, Box, Choices
-from hjbkit.problem.functions import Binder, ModelFunction, Shape, Wanted
-from hjbkit.problem.model import Model
-from hjbkit.problem.space import Space
+from hjbkit.runtime.arrays import spread_points
 
 if TYPE_CHECKING:
     from hjbkit.problem.problem import Problem

@@ -9,17 +9,17 @@ import cloudpickle
 import jax
 import numpy as np
 
-from hjbkit.arrays import float64
 from hjbkit.errors import ProblemError, unknown_word
+from hjbkit.model.functions import Binder, Wanted
+from hjbkit.model.model import Model
+from hjbkit.model.probing import landmarks, require_defined
+from hjbkit.model.space import Space
 from hjbkit.problem.arguments import KnownKeywords, as_array
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.controls import Ball, Box, Choices
-from hjbkit.problem.functions import Binder, Wanted
-from hjbkit.problem.model import Model
 from hjbkit.problem.normal_form import normal_form, require_timeless
 from hjbkit.problem.objective import Objective
-from hjbkit.problem.probing import landmarks, require_defined
-from hjbkit.problem.space import Space
+from hjbkit.runtime.arrays import float64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

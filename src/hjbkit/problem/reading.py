@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, is_traced, namespace
 from hjbkit.errors import ProblemError
+from hjbkit.model.space import Space, State
 from hjbkit.problem.arguments import as_array
-from hjbkit.problem.space import Space, State
+from hjbkit.runtime.arrays import Array, is_traced, namespace
 
 ROUNDING = 1e-6
 """A query this share of the window past a face counts as on it, as a bound in float32 may be."""

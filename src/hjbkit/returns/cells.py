@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from hjbkit.arrays import Array, namespace
+from hjbkit.runtime.arrays import Array, namespace
 
 TINY = 1e-150
 SHARPEST = 1e-7

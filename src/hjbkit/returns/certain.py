@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from hjbkit.grid.lattice import Lattice
-from hjbkit.problem.space import Space, State
-from hjbkit.process.simulation import simulate
+from hjbkit.dynamics.simulation import simulate
+from hjbkit.grid.mesh.tensor import TensorMesh
+from hjbkit.model.space import Space, State
 from hjbkit.returns.cells import layout
 from hjbkit.returns.comparing import compare
 from hjbkit.returns.lottery import exit_laws
-from hjbkit.returns.table import Local, Table
+from hjbkit.returns.table import LocalLaws, Table
 from hjbkit.solution.representation import Variables
 from hjbkit.solution.solution import Solution
 
@@ -27,8 +27,8 @@ class PointMass:
     bounds = np.array([-np.inf, np.inf])
     resolution = 0.0
 
-    def at(self, state: State) -> Local:
-        return Local(0 * state.t[:, None] + np.zeros(4), 0 * state.t, 0 * state.t)
+    def at(self, state: State) -> LocalLaws:
+        return LocalLaws(0 * state.t[:, None] + np.zeros(4), 0 * state.t, 0 * state.t)
 
     def variables(self) -> Variables:
         return {}
@@ -61,18 +61,18 @@ def _blur(table: Table) -> np.ndarray:
 def _table(solution: Solution, cells: int, count: int) -> Table:
     problem = solution.require_problem("return_distribution")
     space, horizon, rate = problem.space, solution.outline.horizon, float(problem.model.discount_rate)
-    lattice = Lattice(space, np.full((space.dim, 1), cells), np.zeros((2, space.dim, 1), int))
+    mesh = TensorMesh(space, np.full((space.dim, 1), cells), np.zeros((2, space.dim, 1), int))
     times, unpaid = (
         np.linspace(0, horizon, cells + 1) if horizon < np.inf else np.zeros(1),
         problem.replace(exit=0.0),
     )
 
     def follow(t: float) -> tuple[np.ndarray, State, np.ndarray, np.ndarray, np.ndarray]:
-        x = space.to_user(lattice.nodes()).T
+        x = space.to_user(mesh.nodes()).T
         paths = simulate(unpaid, solution.policy, x, t=t, duration=12 / rate if rate else None, record=False)
         last = State.of(space.confine(space.from_user(paths.end_state[:, 0].T)), paths.end_time[:, 0])
         value, exited = (
-            solution.representation.value(lattice.states(t)),
+            solution.representation.value(mesh.states(t)),
             np.isin(paths.ended_by[:, 0], ["exit", "target"]),
         )
         return value, last, last.t - t, solution.outline.sign * paths.returns[:, 0], exited
@@ -80,9 +80,9 @@ def _table(solution: Solution, cells: int, count: int) -> Table:
     value, last, durations, earned, exited = jax.tree.map(
         lambda *parts: np.concatenate(parts, axis=-1), *map(follow, times)
     )
-    dead = value == -np.inf
-    exited &= ~dead
-    earned = np.where(exited, earned, np.where(dead, value.max(), value))
+    infeasible = value == -np.inf
+    exited &= ~infeasible
+    earned = np.where(exited, earned, np.where(infeasible, value.max(), value))
     means, variance, extremes = earned[:, None] + np.zeros(count), 0 * earned, np.array([earned, earned])
     if exited.any():
         payoffs, risks, ends = exit_laws(problem.model, last.take(exited), count)
@@ -90,4 +90,4 @@ def _table(solution: Solution, cells: int, count: int) -> Table:
         means[exited] += discount[:, None] * payoffs
         extremes[:, exited] += discount * ends
         variance[exited] = discount**2 * risks
-    return Table.of(lattice, times, means, variance, np.array([extremes.min(), extremes.max()]), dead)
+    return Table.of(mesh, times, means, variance, np.array([extremes.min(), extremes.max()]), infeasible)

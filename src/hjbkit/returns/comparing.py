@@ -26,7 +26,7 @@ def compare(table: Table, coarser: Table) -> float:
     """Make each node's distance from the coarser law its error. Gives their mean, in standard deviations."""
     size, masses = len(table.first_means), layout(table.count).masses
     for k, t in enumerate(table.times):
-        rows, other = table.rows[k * size : (k + 1) * size], coarser.at(table.lattice.states(t)).means
+        rows, other = table.rows[k * size : (k + 1) * size], coarser.at(table.mesh.states(t)).means
         other = with_mean(
             Cells.of(other, table.bounds).cell_means(table.count), rows[:, :-2] @ masses, table.bounds
         )

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, is_traced, namespace
 from hjbkit.errors import ProblemError
+from hjbkit.model.space import State
 from hjbkit.problem.arguments import as_count
 from hjbkit.problem.reading import as_numbers, read
-from hjbkit.problem.space import State
 from hjbkit.returns.cells import Cells, with_mean
 from hjbkit.returns.representations import Categorical, Quantiles
 from hjbkit.returns.statistical import broadcast, state_numbers
-from hjbkit.returns.table import Local
+from hjbkit.returns.table import LocalLaws
+from hjbkit.runtime.arrays import Array, is_traced, namespace
 from hjbkit.solution.report import Report
 from hjbkit.solution.representation import Variables
 from hjbkit.solution.solution import Solution
@@ -43,7 +43,7 @@ class Source(Protocol):
     def resolution(self) -> Array:
         """The length along each axis over which derivatives are best taken."""
 
-    def at(self, state: State) -> Local: ...
+    def at(self, state: State) -> LocalLaws: ...
 
     def variables(self) -> Variables: ...
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from hjbkit.grid.padding import start_weights
+from hjbkit.grid.adapt.truncation import start_weights
 from hjbkit.returns.cells import layout
 from hjbkit.returns.chain import Sums
 from hjbkit.returns.comparing import mean_spread
@@ -29,18 +29,18 @@ class Importance(NamedTuple):
     @classmethod
     def of(cls, table: Table, flows: list[Flow]) -> Importance:
         """Paths start all over the window: most at time zero, and some at every later time."""
-        lattice, window, masses = table.lattice, table.window(), layout(table.count).masses
-        starts, size = start_weights(lattice), len(table.first_means)
+        mesh, window, masses = table.mesh, table.window(), layout(table.count).masses
+        starts, size = start_weights(mesh), len(table.first_means)
         spread = mean_spread(window) + 1e-4 * np.ptp(window.first_means)
         arriving, (time, stake, variance) = np.array([starts, starts]), np.zeros((3, size))
         for flow, means in zip(flows, table.rows[:, :-2].reshape(len(flows), size, -1), strict=True):
             visits = []
             for k, moves in enumerate((flow.moves, flow.squared_moves)):
-                sums = Sums(moves, lattice.space.dim)
+                sums = Sums(moves, mesh.space.dim)
                 visits.append(np.abs(sums.of(arriving[k] + 0.3 * starts / len(flows), True, 1e-7)))
                 arriving[k] = sums.others[:, :size].T @ visits[k] if flow is not flows[-1] else 0
             value = means @ masses
-            steepness = np.sum(np.abs(lattice.slopes(value)) * lattice.space.width, axis=0)
+            steepness = np.sum(np.abs(mesh.slopes(value)) * mesh.space.width, axis=0)
             variety = np.abs(means - value[:, None]) @ masses + np.nan_to_num(steepness, posinf=0)
             time += visits[0] * flow.duration
             stake += visits[0] * flow.duration * variety / spread

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
 
-from hjbkit.arrays import Array
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array, as_positive
+from hjbkit.runtime.arrays import Array
 
 Imputation = Callable[[Array, Array], Array]
 

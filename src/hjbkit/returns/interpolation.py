@@ -1,24 +1,26 @@
-"""Interpolation on a lattice as a sparse matrix."""
+"""Interpolation on a mesh as a sparse matrix."""
 
 import numpy as np
 from scipy import sparse
 
-from hjbkit.grid.lattice import Lattice
-from hjbkit.problem.space import State
+from hjbkit.grid.mesh.tensor import TensorMesh
+from hjbkit.model.space import State
 
 
-def interpolation(lattice: Lattice, feet: State, rough: np.ndarray, dead: np.ndarray) -> sparse.csr_array:
-    """(feet, nodes in all regimes): cubic, but linear beside `rough` nodes. Nodes that are `dead` count for nothing."""
+def interpolation(
+    mesh: TensorMesh, feet: State, rough: np.ndarray, infeasible: np.ndarray
+) -> sparse.csr_array:
+    """(feet, nodes in all regimes): cubic, but linear beside `rough` nodes. `infeasible` nodes count for nothing."""
     nodes, (cubic, linear) = feet.regime[None], np.ones((2, 1, len(feet.t)))
 
     def spread(old: np.ndarray, new: np.ndarray, combine: np.ufunc) -> np.ndarray:
         return combine(old[:, None], new).reshape(-1, len(feet.t))
 
-    for axis, (along, y) in enumerate(zip(lattice.axes(), feet.y, strict=True)):
+    for axis, (along, y) in enumerate(zip(mesh.axes(), feet.y, strict=True)):
         count, numbers = len(along), np.arange(len(along))
-        if lattice.periodic[axis, 0]:
+        if mesh.periodic[axis, 0]:
             numbers = np.arange(-1, count + 3)
-            along = along[0] + numbers * lattice.spacing[axis, 0]
+            along = along[0] + numbers * mesh.spacing[axis, 0]
         y = y.clip(along[0], along[-1])
         below = (np.searchsorted(along, y, side="right") - 1).clip(0, len(along) - 2)
         stencil = (below - 1).clip(0, len(along) - 4) + np.arange(4)[:, None]
@@ -35,12 +37,14 @@ def interpolation(lattice: Lattice, feet: State, rough: np.ndarray, dead: np.nda
             np.multiply,
         )
     weights = cubic
-    if (rough | dead).any():
-        linear *= ~dead[nodes]
-        weights = np.where((rough | dead)[nodes].any(axis=0), linear / (linear.sum(axis=0) + 1e-300), cubic)
+    if (rough | infeasible).any():
+        linear *= ~infeasible[nodes]
+        weights = np.where(
+            (rough | infeasible)[nodes].any(axis=0), linear / (linear.sum(axis=0) + 1e-300), cubic
+        )
     starts = np.arange(0, nodes.size + 1, len(nodes), dtype=np.int32)
     matrix = sparse.csr_array(
-        (weights.T.ravel(), nodes.T.ravel().astype(np.int32), starts), (len(feet.t), len(dead))
+        (weights.T.ravel(), nodes.T.ravel().astype(np.int32), starts), (len(feet.t), len(infeasible))
     )
     matrix.eliminate_zeros()
     return matrix

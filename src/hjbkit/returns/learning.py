@@ -11,19 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, hot_loop, select
-from hjbkit.checks.earnings import compiled_for, time_scale_of
+from hjbkit.dynamics.events import has_boundaries, has_ended
+from hjbkit.dynamics.guided import Tempo, advance
+from hjbkit.dynamics.integrators.heun import has_failed
 from hjbkit.errors import ConvergenceError
+from hjbkit.model.model import Model
+from hjbkit.model.space import State
 from hjbkit.neural.soap import soap
 from hjbkit.neural.starts import fresh_starts, next_starts
-from hjbkit.problem.model import Model
-from hjbkit.problem.space import State
-from hjbkit.process import step
-from hjbkit.process.guided import Tempo, advance
-from hjbkit.process.stride import has_failed
-from hjbkit.progress import log
 from hjbkit.returns.cells import layout
 from hjbkit.returns.network import QuantileNetwork
+from hjbkit.runtime.arrays import Array, hot_loop, select
+from hjbkit.runtime.progress import log
+from hjbkit.verification.earnings import compiled_for, time_scale_of
 
 LANES, STEPS, BATCHES, ROUNDS = 256, 32, 8, 160
 DRAWS = 4
@@ -31,7 +31,7 @@ DRAWS = 4
 OPTIMISER = soap(refresh_every=4 * BATCHES)
 
 
-class Paths(NamedTuple):
+class Surprises(NamedTuple):
     """By step and lane: what happens from each state until the path ends or the round does."""
 
     state: State
@@ -42,7 +42,7 @@ class Paths(NamedTuple):
 
 def learn(model: Model, found: Any, cells: int) -> QuantileNetwork:
     gather, horizon = compiled_for(found, _gather), float(model.horizon)
-    abrupt = model.has("stop") or step.has_boundaries(model)
+    abrupt = model.has("stop") or has_boundaries(model)
     tempo = Tempo(np.float64(time_scale_of(model, found)), np.float64(0.04 if abrupt else 0.08))
     starts = State.of(model.space.sample(LANES))
     paths = gather(model, starts, tempo, 0)[0]
@@ -69,7 +69,7 @@ def learn(model: Model, found: Any, cells: int) -> QuantileNetwork:
     )
 
 
-def _error(earlier: QuantileNetwork, final: QuantileNetwork, misfit: np.ndarray, paths: Paths) -> float:
+def _error(earlier: QuantileNetwork, final: QuantileNetwork, misfit: np.ndarray, paths: Surprises) -> float:
     """How far late training still moved the law, how far fresh targets were from it, and the steps' own bias."""
     state, masses = State.of(final.space.sample(LANES)), layout(final.cells).masses
     before, after = earlier.at(state), final.at(state)
@@ -81,22 +81,22 @@ def _error(earlier: QuantileNetwork, final: QuantileNetwork, misfit: np.ndarray,
 
 def _gather(
     found: Any, model: Model, starts: State, tempo: Tempo, round_: Array
-) -> tuple[Paths, State, State]:
+) -> tuple[Surprises, State, State]:
     """The paths, their last states, and the next starts."""
     path_key, start_key = jax.random.split(jax.random.fold_in(jax.random.key(1), round_))
 
     def forward(state: State, key: Array) -> tuple[State, Any]:
         step_key, exit_key, fresh_key = jax.random.split(key, 3)
-        moved, luck, *_ = advance(model, found, found.control, state, tempo, step_key)
+        moved, control_variate, *_ = advance(model, found, found.control, state, tempo, step_key)
         onward = jnp.where(moved.event == 0, moved.discount * found.value(moved.state), 0)
-        surprise = moved.reward + luck + onward - found.value(state)
+        surprise = moved.reward + control_variate + onward - found.value(state)
         if model.uses("quantile"):
             now, y = model.at(moved.state), moved.state.y
             lottery = now.drawn_exit(y, jax.random.uniform(exit_key, state.t.shape)) - now.payoff(
                 "exit", y, nodes=32
             )
             surprise += jnp.where(
-                step.has_ended(moved.event), jnp.exp(-model.discount_rate * moved.duration) * lottery, 0
+                has_ended(moved.event), jnp.exp(-model.discount_rate * moved.duration) * lottery, 0
             )
         over = has_failed(moved.event) | ~jnp.isfinite(surprise)
         if model.has("stop"):
@@ -122,13 +122,13 @@ def _gather(
     )[1]
     # The last steps have too little ahead of them to teach much, and the first are spread over the window.
     used = np.array([0, 1, 2, 4, 7, 11, 16, 22])
-    paths = jax.tree.map(lambda field: field[used], Paths(states, *sums))
+    paths = jax.tree.map(lambda field: field[used], Surprises(states, *sums))
     return paths, ends, next_starts(model, starts, ends, tempo, STEPS, start_key)
 
 
 @hot_loop
 def _fit(
-    network: QuantileNetwork, moments: Any, paths: Paths, ends: State, rate: Array, round_: Array
+    network: QuantileNetwork, moments: Any, paths: Surprises, ends: State, rate: Array, round_: Array
 ) -> tuple[QuantileNetwork, Any, Array]:
     """One pass. Also gives how the variance's targets missed on the whole, and along each axis."""
     cells, key = layout(network.cells), jax.random.fold_in(jax.random.key(2), round_)

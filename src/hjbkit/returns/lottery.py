@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, compiled, map_lanes
 from hjbkit.errors import ProblemError
-from hjbkit.problem.model import Model
-from hjbkit.problem.probing import describe, in_region, landmarks
-from hjbkit.problem.space import State
+from hjbkit.model.model import Model
+from hjbkit.model.probing import describe, in_region, landmarks
+from hjbkit.model.space import State
 from hjbkit.returns.cells import layout
+from hjbkit.runtime.arrays import Array, compiled, map_lanes
 
 POINTS = 32
 """In each cell."""

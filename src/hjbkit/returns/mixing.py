@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hjbkit.grid.kernels import inline, kernel
+from hjbkit.grid.schemes.semi_lagrangian.kernels import inline, kernel
 from hjbkit.returns import cells
 from hjbkit.returns.cells import SHARPEST, TAIL, TINY, Layout
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.model.space import Space, State, static
 from hjbkit.neural.inputs import count_inputs, network_inputs
-from hjbkit.problem.space import Space, State, static
 from hjbkit.returns.cells import layout
-from hjbkit.returns.table import Local
+from hjbkit.returns.table import LocalLaws
+from hjbkit.runtime.arrays import Array
 from hjbkit.solution.representation import Variables
 from hjbkit.solution.smooth import query
 
@@ -77,9 +77,9 @@ class QuantileNetwork:
             log_variance += jnp.log(jnp.maximum(1 - state.t / self.horizon, 1e-30))
         return Spread(log_variance, shape / jnp.sqrt(shape**2 @ masses)[:, None])
 
-    def at(self, state: State) -> Local:
+    def at(self, state: State) -> LocalLaws:
         rows = self._rows(state)
-        return Local(rows[1:].T * rows[:1].T, rows[0] ** 2, rows[0] * self.error)
+        return LocalLaws(rows[1:].T * rows[:1].T, rows[0] ** 2, rows[0] * self.error)
 
     @query
     def _rows(self, state: State) -> Array:

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from hjbkit.arrays import compiled, float64, map_lanes
 from hjbkit.errors import ProblemError
+from hjbkit.model.probing import in_region
+from hjbkit.model.space import State
 from hjbkit.problem.arguments import as_array
-from hjbkit.problem.probing import in_region
 from hjbkit.problem.reading import read
-from hjbkit.problem.space import State
 from hjbkit.returns.cells import layout
 from hjbkit.returns.imputations import categorical_imputation, quantile_imputation
 from hjbkit.returns.representations import Categorical, Quantiles
-from hjbkit.returns.statistical import Jet, broadcast, motion_at, residual, state_numbers
+from hjbkit.returns.statistical import StatisticsJet, broadcast, motion_at, residual, state_numbers
+from hjbkit.runtime.arrays import compiled, float64, map_lanes
 
 if TYPE_CHECKING:
     from hjbkit.returns.distribution import ReturnDistribution
@@ -73,7 +73,8 @@ def own_residual(returns: ReturnDistribution, x: Any, z: Any, t: Any, regime: An
         drifted += (statistics(state.y, early + horizon / 25) - statistics(state.y, early)) / (horizon / 25)
     switched = np.array([statistics(state.y, regime=k) for k in range(space.regimes)])
     parts = jax.tree.map(
-        lambda field: field[..., rows], (Jet(statistics(state.y), drifted, shaken, bent, switched), motion)
+        lambda field: field[..., rows],
+        (StatisticsJet(statistics(state.y), drifted, shaken, bent, switched), motion),
     )
     going = (
         laws.finite

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hjbkit.arrays import Array, namespace
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import KnownKeywords, as_count, as_finite
 from hjbkit.returns.cells import Cells
+from hjbkit.runtime.arrays import Array, namespace
 
 MOST = 1024
 CUT = 1e-3

@@ -5,25 +5,25 @@ from typing import NamedTuple
 import numpy as np
 
 from hjbkit.returns.cells import layout, with_mean
-from hjbkit.returns.chain import Chain, Slice, Sums
+from hjbkit.returns.chain import BranchChain, LawSlice, Sums
 from hjbkit.returns.mixing import sweep
 
 MEMORY, PATIENCE, MOST_ROUNDS = 6, 25, 400
 
 
 class Settled(NamedTuple):
-    laws: Slice
+    laws: LawSlice
     risk: np.ndarray  # the variance that each node's step adds
     unsettled: float  # how far the laws may still be from the fixed point, in standard deviations
     work: int  # in branches mixed
 
 
-def settle(chain: Chain, guess: np.ndarray | None, focus: np.ndarray, precision: float) -> Settled:
+def settle(chain: BranchChain, guess: np.ndarray | None, focus: np.ndarray, precision: float) -> Settled:
     """The mean and the variance solve linear equations. Iteration only has to find the shape.
 
     `guess` holds cell means, and `focus` weighs the nodes.
     """
-    cells, dim, known = layout(chain.known.means.shape[1]), chain.lattice.space.dim, chain.known
+    cells, dim, known = layout(chain.known.means.shape[1]), chain.mesh.space.dim, chain.known
     once, twice, bounds = Sums(chain.transitions(1), dim), Sums(chain.transitions(2), dim), chain.bounds()
     value = once.of(np.sum(chain.chance * chain.reward, axis=1) + once.others @ known.value)
     outcomes = chain.reward + chain.discount * (chain.feet @ np.append(value, known.value)).reshape(
@@ -75,7 +75,7 @@ def settle(chain: Chain, guess: np.ndarray | None, focus: np.ndarray, precision:
         variance[twice.of(twice.others @ (1.0 * ~finite), tolerance=1e-6) > 1e-9] = np.inf
     laws = with_mean(np.maximum.accumulate(laws, axis=1), value, bounds)
     work = (chain.size + 2 * (rounds + 1) * len(nodes)) * chain.chance.shape[1]
-    return Settled(Slice(laws, variance, bounds), risk, unsettled, work)
+    return Settled(LawSlice(laws, variance, bounds), risk, unsettled, work)
 
 
 class _Anderson:

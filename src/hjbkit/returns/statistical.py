@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, compiled, is_traced, map_lanes
 from hjbkit.errors import ProblemError
-from hjbkit.problem.model import Model
+from hjbkit.model.model import Model
+from hjbkit.model.program import reusing_code
+from hjbkit.model.space import State
 from hjbkit.problem.problem import Problem, require_problem
-from hjbkit.problem.program import reusing_code
 from hjbkit.problem.reading import as_numbers, read
-from hjbkit.problem.space import State
 from hjbkit.returns.imputations import Imputation
+from hjbkit.runtime.arrays import Array, compiled, is_traced, map_lanes
 
 
 class StatisticalResidual(NamedTuple):
@@ -29,7 +29,7 @@ class StatisticalResidual(NamedTuple):
     """The part from the curvature of the CDF in the statistics: tr(σ' Kˢ σ) / 2."""
 
 
-class Motion(NamedTuple):
+class ClosedLoopMotion(NamedTuple):
     """The closed loop in the user's coordinates and sign. The last axis runs over states."""
 
     drift: Array  # (d,)
@@ -39,7 +39,7 @@ class Motion(NamedTuple):
     discount_rate: Array
 
 
-class Jet(NamedTuple):
+class StatisticsJet(NamedTuple):
     """How the statistics (n,) move at one state."""
 
     statistics: Array
@@ -84,7 +84,7 @@ def statistical_residual(
         local = space.to_user(state.y), state.t, state.regime, motion
     rows = state_numbers(batch, shape)
 
-    def jet(x: Array, t: Array, regime: Array, motion: Motion) -> Jet:
+    def jet(x: Array, t: Array, regime: Array, motion: ClosedLoopMotion) -> StatisticsJet:
         def here(x: Array) -> Array:
             return statistics_at(x, t, regime)
 
@@ -96,9 +96,9 @@ def statistical_residual(
         )
         shaken, bent = jax.vmap(along)(motion.noise)
         switched = jax.vmap(lambda other: statistics_at(x, t, other))(jnp.arange(space.regimes))
-        return Jet(now, drifted, shaken, bent.sum(axis=0), switched)
+        return StatisticsJet(now, drifted, shaken, bent.sum(axis=0), switched)
 
-    def compute(local: tuple[Array, Array, Array, Motion], z: Array) -> StatisticalResidual:
+    def compute(local: tuple[Array, Array, Array, ClosedLoopMotion], z: Array) -> StatisticalResidual:
         jets, motions = jax.tree.map(
             lambda field: field[..., rows], (jax.vmap(jet, -1, -1)(*local), local[-1])
         )
@@ -122,7 +122,9 @@ def statistical_residual(
     return jax.tree.map(lambda part: np.array(part).reshape(shape), found)
 
 
-def residual(imputation: Imputation, jet: Jet, motion: Motion, z: Array) -> StatisticalResidual:
+def residual(
+    imputation: Imputation, jet: StatisticsJet, motion: ClosedLoopMotion, z: Array
+) -> StatisticalResidual:
     """At one state and one return."""
 
     def cdf(statistics: Array) -> Array:
@@ -138,16 +140,16 @@ def residual(imputation: Imputation, jet: Jet, motion: Motion, z: Array) -> Stat
     return StatisticalResidual(transport + spatial + statistical + switches, spatial, statistical)
 
 
-def motion_at(model: Model, state: State) -> Motion:
+def motion_at(model: Model, state: State) -> ClosedLoopMotion:
     return map_lanes(functools.partial(_motion, model), state, lanes=256)
 
 
 @compiled
-def _motion(model: Model, state: State) -> Motion:
+def _motion(model: Model, state: State) -> ClosedLoopMotion:
     now, y = model.at(state), state.y
     u = now.feedback(y)
     noise, running = now.noise(y, u) * model.space.stretch(y), now.call("running", y, u)
-    return Motion(
+    return ClosedLoopMotion(
         now.call("drift", y, u), noise, running, now.switching(y, u), model.discount_rate + 0 * state.t
     )
 

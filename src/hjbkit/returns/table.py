@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from hjbkit.arrays import Array, namespace
-from hjbkit.grid.lattice import Lattice
-from hjbkit.grid.level import time_slices
-from hjbkit.problem.space import Space, State
+from hjbkit.grid.mesh.tensor import TensorMesh
+from hjbkit.grid.schemes.level import time_slices
+from hjbkit.model.space import Space, State
 from hjbkit.returns.cells import layout
+from hjbkit.runtime.arrays import Array, namespace
 from hjbkit.solution.representation import Variables
 
 INFINITE = 1e300
 """Stands for an infinite variance, which could not be interpolated."""
 
 
-class Local(NamedTuple):
+class LocalLaws(NamedTuple):
     """The laws at a batch of states. Their means need not be right, since the solution's value is."""
 
     means: Array  # (lanes, cells)
@@ -30,7 +30,7 @@ class Local(NamedTuple):
 class Table:
     kind = "table"
 
-    lattice: Lattice
+    mesh: TensorMesh
     times: np.ndarray
     rows: np.ndarray  # (layers * nodes, cells + 2): the cell means, the variance, and the error
     bounds: np.ndarray
@@ -38,21 +38,23 @@ class Table:
     @classmethod
     def of(
         cls,
-        lattice: Lattice,
+        mesh: TensorMesh,
         times: np.ndarray,
         means: np.ndarray,
         variance: np.ndarray,
         bounds: np.ndarray,
-        dead: np.ndarray,
+        infeasible: np.ndarray,
     ) -> Table:
         """Dead nodes take the law of the nearest live one."""
-        rows = np.column_stack([means, variance.clip(max=INFINITE), 0 * dead])
-        if dead.any():
-            dead = lattice.layers(dead)
-            apart = [1e3] + [1] * len(lattice.shape)
-            nearest = ndimage.distance_transform_edt(dead, apart, return_distances=False, return_indices=True)
-            rows = rows[np.ravel_multi_index(nearest, dead.shape).ravel()]
-        return cls(lattice, times, rows, bounds)
+        rows = np.column_stack([means, variance.clip(max=INFINITE), 0 * infeasible])
+        if infeasible.any():
+            infeasible = mesh.layers(infeasible)
+            apart = [1e3] + [1] * len(mesh.shape)
+            nearest = ndimage.distance_transform_edt(
+                infeasible, apart, return_distances=False, return_indices=True
+            )
+            rows = rows[np.ravel_multi_index(nearest, infeasible.shape).ravel()]
+        return cls(mesh, times, rows, bounds)
 
     @property
     def count(self) -> int:
@@ -63,32 +65,32 @@ class Table:
         return self.rows[: len(self.rows) // len(self.times), :-2]
 
     def window(self) -> Table:
-        kept = self.lattice.in_window(np.arange(len(self.rows))).ravel()
-        unpadded = Lattice(self.lattice.space, self.lattice.cells, 0 * self.lattice.padding)
+        kept = self.mesh.in_window(np.arange(len(self.rows))).ravel()
+        unpadded = TensorMesh(self.mesh.space, self.mesh.cells, 0 * self.mesh.padding)
         return Table(unpadded, self.times, self.rows[kept], self.bounds)
 
     @property
     def resolution(self) -> np.ndarray:
-        return 2 * self.lattice.spacing
+        return 2 * self.mesh.spacing
 
-    def at(self, state: State) -> Local:
+    def at(self, state: State) -> LocalLaws:
         """A blend of the nodes around each state, without those across a jump from the nearest."""
-        xp, lattice, regimes = namespace(*state), self.lattice, self.lattice.space.regimes
+        xp, mesh, regimes = namespace(*state), self.mesh, self.mesh.space.regimes
         before, share = time_slices(self.times, state.t) if len(self.times) > 1 else (0, 0.0)
         rows, masses, layer = (
             xp.asarray(self.rows),
             layout(self.count).masses,
             before * regimes + state.regime,
         )
-        nearest, total, weights = lattice.nearest(state.y, layer + regimes * (share > 0.5)), 0.0, 0.0
+        nearest, total, weights = mesh.nearest(state.y, layer + regimes * (share > 0.5)), 0.0, 0.0
         for later, lag in enumerate((1 - share, share)[: len(self.times)]):
-            for node, weight in lattice.corners(state.y, layer + later * regimes):
+            for node, weight in mesh.corners(state.y, layer + later * regimes):
                 if self._jumps is not None:
                     apart = _apart(rows[node, :-2], rows[nearest, :-2], masses)
                     weight = weight * (apart <= xp.asarray(self._jumps)[nearest])
                 total, weights = total + (lag * weight)[:, None] * rows[node], weights + lag * weight
         blend: Array = total / xp.reshape(weights, (-1, 1))
-        return Local(
+        return LocalLaws(
             blend[:, :-2], xp.where(blend[:, -2] < 1e-20 * INFINITE, blend[:, -2], np.inf), blend[:, -1]
         )
 
@@ -96,9 +98,9 @@ class Table:
         dimensions = (
             "returns_time",
             "returns_regime",
-            *(f"returns_axis{k}" for k in range(len(self.lattice.shape))),
+            *(f"returns_axis{k}" for k in range(len(self.mesh.shape))),
         )
-        rows = self.rows.reshape(len(self.times), -1, *self.lattice.shape, self.rows.shape[1])
+        rows = self.rows.reshape(len(self.times), -1, *self.mesh.shape, self.rows.shape[1])
         return {
             "returns_means": ((*dimensions, "returns_cell"), rows[..., :-2]),
             "returns_variance": (dimensions, rows[..., -2]),
@@ -119,7 +121,7 @@ class Table:
             ]
         )
         return cls(
-            Lattice(space, cells, np.zeros((2, *cells.shape), int)),
+            TensorMesh(space, cells, np.zeros((2, *cells.shape), int)),
             stored["returns_time"],
             rows,
             stored["returns_bounds"],
@@ -128,9 +130,9 @@ class Table:
     @functools.cached_property
     def _jumps(self) -> np.ndarray | None:
         """For each node, how far a neighbour's law must be to lie across a jump. None if none does."""
-        lattice, means = self.lattice, self.rows[:, :-2]
+        mesh, means = self.mesh, self.rows[:, :-2]
         masses, numbers = layout(means.shape[1]).masses, np.arange(len(means), dtype=float)
-        pairs = [lattice.neighbours(numbers, axis) for axis in range(len(lattice.shape))]
+        pairs = [mesh.neighbours(numbers, axis) for axis in range(len(mesh.shape))]
         if (size := len(self.first_means)) < len(means):
             padded = np.pad(numbers, size, constant_values=np.nan)
             pairs.append((padded[: -2 * size], padded[2 * size :]))

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from hjbkit.errors import AccuracyError, ProblemError
+from hjbkit.model.concavity import with_fastest_search
+from hjbkit.model.model import Model
+from hjbkit.model.probing import describe, in_region, scattered
+from hjbkit.model.space import State
 from hjbkit.problem.arguments import as_positive
-from hjbkit.problem.model import Model
-from hjbkit.problem.probing import describe, in_region, scattered
-from hjbkit.problem.space import State
-from hjbkit.process.concavity import with_fastest_search
 from hjbkit.returns.certain import PointMass, lotteries
 from hjbkit.returns.distribution import ReturnDistribution, Source
-from hjbkit.returns.ladder import AIM, FIRST_CELLS, Ladder, active_noises
 from hjbkit.returns.lottery import require_finite_mean
+from hjbkit.returns.refinement import AIM, FIRST_CELLS, LawRefinement, active_noises
 from hjbkit.returns.representations import Categorical, Quantiles
 from hjbkit.returns.table import Table
+from hjbkit.runtime.threads import long_call
 from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
-from hjbkit.threads import long_call
 
 STATES = 256
 HOPELESS = 0.15
@@ -106,9 +106,9 @@ def _law(solution: Solution, tol: float | None) -> tuple[Source, Report]:
     aim, effort = (AIM, 1) if tol is None else (0.7 * tol, 20)
     if not random and dim <= 4:
         table = lotteries(solution, aim, effort)
-        return table, Report("paths to the exit", len(table.rows), 0, 0, table.lattice.shape)
+        return table, Report("paths to the exit", len(table.rows), 0, 0, table.mesh.shape)
     if dim <= len(FIRST_CELLS):
-        return Ladder(closed, noises, aim).climb(effort)
+        return LawRefinement(closed, noises, aim).climb(effort)
     from hjbkit.returns.learning import learn
 
     if model.uses("quantile"):

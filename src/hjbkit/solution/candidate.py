@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array
+from hjbkit.dynamics.cliffs import clear_of_cliffs
 from hjbkit.errors import ProblemError
-from hjbkit.problem.model import Model
-from hjbkit.problem.space import Space, State
-from hjbkit.process.cliffs import clear_of_cliffs
+from hjbkit.model.model import Model
+from hjbkit.model.space import Space, State
+from hjbkit.runtime.arrays import Array
 from hjbkit.solution.representation import Variables
 from hjbkit.solution.residual import Jet, greedy
 from hjbkit.solution.smooth import Smooth, query

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from hjbkit.arrays import float64
+from hjbkit.runtime.arrays import float64
 
 if TYPE_CHECKING:
     from hjbkit.solution.solution import Solution

@@ -10,11 +10,11 @@ from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hjbkit.arrays import float64
+from hjbkit.dynamics.simulation import simulate
 from hjbkit.errors import ProblemError, unknown_word
-from hjbkit.problem.probing import tabulate
-from hjbkit.process.scales import scales
-from hjbkit.process.simulation import simulate
+from hjbkit.model.probing import tabulate
+from hjbkit.model.scales import scales
+from hjbkit.runtime.arrays import float64
 from hjbkit.solution.queries import ask
 from hjbkit.solution.view import View
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hjbkit.arrays import FEW_ROWS, float64
+from hjbkit.model.probing import probe, scattered
+from hjbkit.model.space import Space
 from hjbkit.problem.axis import Axis
-from hjbkit.problem.probing import probe, scattered
 from hjbkit.problem.problem import Problem
-from hjbkit.problem.space import Space
+from hjbkit.runtime.arrays import FEW_ROWS, float64
 
 PROBES = 128
 

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, is_traced, quick_call
 from hjbkit.errors import ProblemError
+from hjbkit.model.space import Space, State, static
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.reading import read
-from hjbkit.problem.space import Space, State, static
+from hjbkit.runtime.arrays import Array, is_traced, quick_call
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.representation import Representation
 
@@ -63,10 +63,12 @@ class Policy:
     def _short_cuts(self) -> list[Callable[[np.ndarray], np.ndarray]]:
         """The checks and the law in one compiled call, for control loops. A costly law has a cheap one before it."""
         with jax.enable_x64(True):
-            law, space = self.representation.law, self.outline.space
-        cheap = getattr(type(law), "where_plain", None)
-        laws = [jax.tree_util.Partial(cheap, law), law] if cheap else [law]
-        calls = [quick_call(_control_at, (space, np.float64(self.outline.horizon), each)) for each in laws]
+            feedback, space = self.representation.feedback, self.outline.space
+        cheap = getattr(type(feedback), "where_plain", None)
+        feedbacks = [jax.tree_util.Partial(cheap, feedback), feedback] if cheap else [feedback]
+        calls = [
+            quick_call(_control_at, (space, np.float64(self.outline.horizon), each)) for each in feedbacks
+        ]
         calls[-1](np.append(space.bounds[0], [0, 0]))  # compiled now, and not in the middle of the loop
         return calls
 
@@ -92,10 +94,15 @@ class Policy:
                 "This policy is for {} states, {} regimes and controls of shape {}, but the problem has "
                 "{}, {} and {}.".format(*own, *other)
             )
-        laws = {"policy": found.law, "stop rule": found.stop_law if problem.model.has("stop") else None}
+        feedbacks = {
+            "policy": found.feedback,
+            "stop rule": found.stop_feedback if problem.model.has("stop") else None,
+        }
         uses = frozenset(["t"] if outline.horizon < np.inf else [])
         return {
-            name: jax.device_put(_Feedback(outline.space, law, uses)) for name, law in laws.items() if law
+            name: jax.device_put(_Feedback(outline.space, feedback, uses))
+            for name, feedback in feedbacks.items()
+            if feedback
         }
 
 
@@ -111,17 +118,17 @@ def _one_state(outline: Outline, x: Any, t: Any, regime: Any) -> np.ndarray | No
 
 
 def _control_at(parts: tuple[Space, Array, Any], numbers: Array) -> Array:
-    space, horizon, law = parts
+    space, horizon, feedback = parts
     state, _, inside = read(space, horizon, numbers[:-2], numbers[-2], numbers[-1], past_open=True)
-    return jnp.where(inside, law(state), jnp.nan).reshape(-1)
+    return jnp.where(inside, feedback(state), jnp.nan).reshape(-1)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Feedback:
     space: Space
-    law: Any
+    feedback: Any
     uses: frozenset[str] = static()
 
     def __call__(self, x: Array, u: Array, t: Array, regime: Array) -> Array:
-        return self.law(State.of(self.space.confine(self.space.from_user(x)), t, regime))
+        return self.feedback(State.of(self.space.confine(self.space.from_user(x)), t, regime))

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hjbkit.arrays import Array, compiled, map_lanes
-from hjbkit.problem.space import State
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import Array, compiled, map_lanes
 
 type Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
 """Named arrays with named dimensions, as a file holds them."""
@@ -24,11 +24,11 @@ class Representation(Protocol):
         """False if the policy needs the model's code, and that is missing."""
 
     @property
-    def law(self) -> Any:
+    def feedback(self) -> Any:
         """The policy as a JAX pytree that maps a traced batch to controls (m, lanes)."""
 
     @property
-    def stop_law(self) -> Any:
+    def stop_feedback(self) -> Any:
         """The same for `stops`, or None without stopping."""
 
     @property
@@ -60,10 +60,10 @@ class Representation(Protocol):
         """What to store, with values in the user's `sign`."""
 
 
-def apply_law(law: Any, state: State) -> Array:
-    return map_lanes(functools.partial(_compiled_law, law), state)
+def apply_feedback(feedback: Any, state: State) -> Array:
+    return map_lanes(functools.partial(_compiled_feedback, feedback), state)
 
 
 @compiled
-def _compiled_law(law: Any, state: State) -> Array:
-    return law(state)
+def _compiled_feedback(feedback: Any, state: State) -> Array:
+    return feedback(state)

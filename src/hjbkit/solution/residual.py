@@ -6,10 +6,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from hjbkit.arrays import Array, compiled, lanes_for, map_lanes, namespace
-from hjbkit.problem.model import Model
-from hjbkit.problem.space import State
-from hjbkit.process.hamiltonian import Local, best_control, fence_at, hamiltonian, local_at
+from hjbkit.dynamics.hamiltonian import (
+    ValueDerivatives,
+    best_control,
+    constraint_at,
+    derivatives_at,
+    hamiltonian,
+)
+from hjbkit.model.model import Model
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import Array, compiled, lanes_for, map_lanes, namespace
 from hjbkit.solution.representation import Representation
 
 
@@ -36,22 +42,22 @@ class Jet(NamedTuple):
         curved = "diffusion" in steered and not model.has("policy")
         return cls.of(model, found, state, curved, "regimes" in steered)
 
-    def local(self, model: Model, y: Array) -> Local:
+    def derivatives(self, model: Model, y: Array) -> ValueDerivatives:
         known = self.by_regime is not None
         switched = jnp.maximum(self.by_regime, -1e100) - jnp.maximum(self.value, -1e100) if known else None
-        return local_at(model, y, self.gradient, self.curvature, switched)
+        return derivatives_at(model, y, self.gradient, self.curvature, switched)
 
 
 def greedy(
     model: Model, state: State, jet: Jet, crossing_time: Array, drag: Callable[[Array], Array] | None = None
 ) -> Array:
     model, y = model.at(state), state.y
-    return best_control(model, y, jet.local(model, y), fence_at(model, y, crossing_time), drag)[0]
+    return best_control(model, y, jet.derivatives(model, y), constraint_at(model, y, crossing_time), drag)[0]
 
 
 def going_on(model: Model, y: Array, u: Array, jet: Jet, rate: Array) -> Array:
     """The HJB equation's left side under `u`, stopping aside."""
-    return hamiltonian(model, y, u, jet.local(model, y)) + rate - model.discount_rate * jet.value
+    return hamiltonian(model, y, u, jet.derivatives(model, y)) + rate - model.discount_rate * jet.value
 
 
 def residual(

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.arrays import Array, compiled, lanes_for, map_lanes
-from hjbkit.problem.space import Space, State
+from hjbkit.model.space import Space, State
+from hjbkit.runtime.arrays import Array, compiled, lanes_for, map_lanes
 
 Self = TypeVar("Self")
 
@@ -62,11 +62,11 @@ class Smooth:
         return self.control(state)
 
     @property
-    def law(self) -> Any:
+    def feedback(self) -> Any:
         return jax.tree_util.Partial(type(self).control, self)
 
     @property
-    def stop_law(self) -> Any:
+    def stop_feedback(self) -> Any:
         return jax.tree_util.Partial(type(self).stops, self)
 
     @property

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from hjbkit.arrays import Array, float64
 from hjbkit.errors import ProblemError
+from hjbkit.model.scales import scales
+from hjbkit.model.space import State
 from hjbkit.problem.normal_form import require_timeless
 from hjbkit.problem.problem import Problem, require_problem
-from hjbkit.problem.space import State
-from hjbkit.process.scales import scales
+from hjbkit.runtime.arrays import Array, float64
 from hjbkit.solution.candidate import Candidate
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.queries import Policy, ask

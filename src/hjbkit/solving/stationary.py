@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from hjbkit.arrays import Array, compiled, float64, map_lanes, namespace
 from hjbkit.errors import ProblemError
-from hjbkit.grid.lattice import Lattice
+from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.grid.solver import require_few_states
 from hjbkit.grid.stationary import Masses, long_run_masses
 from hjbkit.grid.tables import Tables
-from hjbkit.problem.functions import Wanted
-from hjbkit.problem.model import Model
-from hjbkit.problem.probing import describe
-from hjbkit.problem.space import State
+from hjbkit.model.functions import Wanted
+from hjbkit.model.model import Model
+from hjbkit.model.probing import describe
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import Array, compiled, float64, map_lanes, namespace
+from hjbkit.runtime.threads import long_call
 from hjbkit.solution.queries import ask
 from hjbkit.solution.solution import Solution
-from hjbkit.threads import long_call
 
 ANY_SHAPE = Wanted("a number or an array", lambda found: found)
 
@@ -43,7 +43,7 @@ class StationaryDistribution:
 
         def query(state: State) -> Array:
             coarse, fine = (
-                grid.lattice.interpolate(grid.densities, state.y, state.regime) for grid in self._grids
+                grid.mesh.interpolate(grid.densities, state.y, state.regime) for grid in self._grids
             )
             xp = namespace(*state)
             volume = xp.prod(space.stretch(state.y) + 0 * state.y, axis=0)
@@ -59,7 +59,7 @@ class StationaryDistribution:
         means = []
         for grid in self._grids:
             reached = grid.masses > 1e-14
-            states = grid.lattice.states().take(reached)
+            states = grid.mesh.states().take(reached)
             results = map_lanes(functools.partial(_apply, model), states, lanes=2048)
             for *_, lane in np.argwhere(np.isnan(results))[:1]:
                 raise ProblemError(
@@ -93,13 +93,13 @@ def stationary_distribution(solution: Solution) -> StationaryDistribution:
     unpaid = replace(model, functions=model.functions | {"running": problem.binder.bind("running", 0.0)})
     grids = long_run_masses(unpaid)
     if isinstance(solution.representation, Tables) and problem.controls is not None:
-        _require_known_policy(solution.representation.lattice, grids[-1])
+        _require_known_policy(solution.representation.mesh, grids[-1])
     return StationaryDistribution(solution, model, grids)
 
 
-def _require_known_policy(solved: Lattice, found: Masses) -> None:
+def _require_known_policy(solved: TensorMesh, found: Masses) -> None:
     """Near its edge, the padding's policy is shaped by that edge."""
-    position = solved.position(found.lattice.states().y)
+    position = solved.position(found.mesh.states().y)
     past = np.stack(
         [position < 0.2 * solved.padding[0], position > solved.counts - 1 - 0.2 * solved.padding[1]]
     )

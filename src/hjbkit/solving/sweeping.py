@@ -18,10 +18,10 @@ import numpy as np
 
 from hjbkit.errors import AccuracyError, Error, ProblemError
 from hjbkit.problem.problem import Problem, require_problem
-from hjbkit.progress import log
+from hjbkit.runtime.progress import log
+from hjbkit.runtime.threads import OWNER
 from hjbkit.solution.solution import Solution
 from hjbkit.solving.verbs import Solver, require_solver, solve
-from hjbkit.threads import OWNER
 
 
 def sweep(

@@ -5,11 +5,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from hjbkit.errors import ProblemError
 from hjbkit.grid.solver import MOST_STATES, Grid
-from hjbkit.problem.model import Model
-from hjbkit.problem.probing import landmarks, require_defined
+from hjbkit.model.model import Model
+from hjbkit.model.probing import landmarks, require_defined
 from hjbkit.problem.problem import Problem, require_problem
+from hjbkit.runtime.threads import long_call
 from hjbkit.solution.solution import Solution
-from hjbkit.threads import long_call
 
 
 @runtime_checkable

@@ -9,7 +9,7 @@ import optax
 from scipy.stats import qmc
 
 import hjbkit as hk
-from hjbkit.progress import log
+from hjbkit.runtime.progress import log
 
 PUBLISHED, ADAM, NEURAL = "1999, SGD as published", "1999, with Adam", "Neural"
 NOISES = (0.03, 0.1, 0.3, 1.0)

@@ -9,7 +9,7 @@ import numpy as np
 import hjbkit as hk
 from hjbkit.papers.layout import CURED, FALSE, PALE, Result, panel_row, spread, table
 from hjbkit.papers.wiltzer2022.temporal_difference import Settings, World, train
-from hjbkit.progress import log
+from hjbkit.runtime.progress import log
 
 FREQUENCIES = (10, 100, 1000)
 LEVELS = (np.arange(100)[:, None] + 0.5) / 100

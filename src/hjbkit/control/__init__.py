@@ -1,0 +1,1 @@
+"""Sets of controls, and how to maximise over them."""

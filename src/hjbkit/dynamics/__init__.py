@@ -1,0 +1,1 @@
+"""The controlled process: steps, events, the Hamiltonian and simulation."""

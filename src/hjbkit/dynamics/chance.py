@@ -1,0 +1,63 @@
+"""What chance adds to a step: Brownian motion, the boundaries that it meets unseen, and regime switches."""
+
+import jax
+import jax.numpy as jnp
+
+from hjbkit.dynamics.events import Arc, Event
+from hjbkit.model.model import Model
+from hjbkit.runtime.arrays import Array, select, total
+
+
+def normal_draws(model: Model, y: Array, key: Array) -> Array:
+    """Standard normal numbers, (noises, lanes). Single precision is ample, and three times as fast."""
+    return jax.random.normal(key, (model.noises, y.shape[-1]), jnp.float32).astype(y.dtype)
+
+
+def bridge(model: Model, y: Array, u: Array, arc: Arc, key: Array) -> tuple[Arc, Array]:
+    """Account for the walls, exits and target that a path from `y` touches between the ends of `arc`.
+
+    The least distance of a Brownian bridge from a flat boundary has a closed-form law, and is drawn.
+    """
+    space, end, variance = model.space, arc.end, model.variance(y, u)
+
+    def least(first: Array, last: Array, variance: Array, which: int) -> Array:
+        depth = jax.random.exponential(jax.random.fold_in(key, which), first.shape)
+        return (first + last - jnp.sqrt((last - first) ** 2 + 2 * variance * arc.duration * depth)) / 2
+
+    event, contact = jnp.zeros(y.shape[-1], int), (y + end) / 2
+    for side, (exits, walls) in enumerate(zip(space.faces("exit"), space.faces("reflect"), strict=True)):
+        if (exits | walls).any():
+            face, inward = space.window[side], 1 - 2 * side
+            gap = least(inward * (y - face), inward * (arc.end - face), variance, side)
+            end += jnp.where(walls, inward * jnp.maximum(-gap, 0), 0)
+            crossed = exits & (gap < 0) & (event == 0)
+            event = jnp.where(crossed.any(axis=0), Event.EXIT.value, event) if exits.any() else event
+            contact = jnp.where(crossed, face, contact)
+    if model.has("target"):
+        level, pull_back = jax.vjp(lambda y: model.level("target", y), y)
+        (slope,) = pull_back(jnp.ones_like(level))
+        across = total(model.exposure(y, u, slope) ** 2)
+        crossed = least(level, model.later(arc.duration).level("target", arc.end), across, 2) < 0
+        event, touch = jnp.where(crossed, Event.TARGET.value, event), y
+        for _ in range(3):  # Newton steps that overshoot, as the payoff need only be defined inside
+            level, pull_back = jax.vjp(lambda y: model.level("target", y), touch)
+            across = model.exposure(y, u, pull_back(jnp.ones_like(level))[0])
+            way = model.noise_increment(y, u, across) / total(across**2)  # the likeliest way there
+            touch = touch - jnp.where(level > 0, 1.05 * level * way, 0)
+        contact = jnp.where(crossed, touch, contact)
+    cut = Arc(contact, arc.duration / 2, arc.reward / 2, arc.margin)
+    return select(event > 0, cut, arc._replace(end=end)), event
+
+
+def switch_chances(model: Model, y: Array, u: Array, dt: Array) -> Array:
+    """Of being in each other regime after `dt`. They are exact for two regimes, and of first order for more."""
+    rates, generator = model.switching(y, u), model.call("regimes", y, u)
+    leaving = -jnp.stack([generator[k, k] for k in range(len(rates))])
+    both = sum(rates) + leaving
+    return jnp.where(both > 0, -rates * jnp.expm1(-both * dt) / both, 0)
+
+
+def next_regime(model: Model, y: Array, u: Array, dt: Array, key: Array) -> Array:
+    chances = switch_chances(model, y, u, dt)
+    passed = jnp.sum(jax.random.uniform(key, dt.shape) >= jnp.cumsum(chances, axis=0), axis=0)
+    return jnp.where(passed < len(chances), passed, model.regime)

@@ -1,0 +1,52 @@
+"""Steering near a cliff: a jump in the running payoff, which the Hamiltonian cannot see coming.
+
+On a plateau all controls are about equally good, and a greedy policy may chatter at its edge, or just outside.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hjbkit.dynamics.events import annuity, event_at
+from hjbkit.model.model import Model
+from hjbkit.model.space import State
+from hjbkit.problem.controls import FEW_CONTROLS
+from hjbkit.runtime.arrays import Array, first_largest
+
+SHARES = np.linspace(0, 1, 9)
+
+
+def clear_of_cliffs(
+    model: Model, value: Callable[[State], Array], state: State, greedy: Array, dt: Array
+) -> Array:
+    """`greedy`, unless a cliff lies within `dt` and another control is clearly better to hold."""
+    smooth = model.has("diffusion") or not model.functions["running"].varies
+    if smooth or not model.is_steered or len(model.choices) > FEW_CONTROLS:
+        return greedy
+    model, y, dt = model.at(state), state.y, jnp.clip(model.horizon - state.t, 0, dt)
+
+    def along(u: Array) -> tuple[Array, Array]:
+        way = y + SHARES[:, None, None] * dt * model.drift(y, u)
+        return way, jax.vmap(model.running, (0, None))(way, u)
+
+    def worth(u: Array) -> Array:
+        way, running = along(u)
+        end = State(model.space.confine(way[-1]), state.t + dt, state.regime)
+        held = annuity(model, dt) * jnp.trapezoid(running, SHARES, axis=0)
+        held += jnp.exp(-model.discount_rate * dt) * value(end)
+        free = (jax.vmap(event_at, (None, 0))(model, way) == 0).all(axis=0)
+        return jnp.where(free & ~jnp.isnan(held), held, -jnp.inf)
+
+    controls = jnp.concatenate([greedy[None], model.trials(y)])
+    changes = jnp.abs(jnp.diff(jax.vmap(along)(controls)[1], axis=1))
+    height = jnp.where(changes > 0.8 * changes.sum(axis=1, keepdims=True), changes, 0).max(axis=(0, 1))
+
+    def decide() -> Array:
+        # The benefit of the doubt about where the cliff lies goes to the greedy control.
+        worths = jax.vmap(worth)(controls).at[0].add(height * dt * SHARES[1])
+        best = jnp.take_along_axis(controls, first_largest(worths)[None, None], axis=0)[0]
+        return jnp.where((height > 0) & (worths[0] > -jnp.inf), best, greedy)
+
+    return jax.lax.cond(jnp.any(height > 0), decide, lambda: greedy)

@@ -1,0 +1,1 @@
+"""Four ways to take a step. Each gives a `Transition`."""

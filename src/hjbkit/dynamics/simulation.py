@@ -1,0 +1,232 @@
+"""Following a policy from given states."""
+
+import itertools
+import math
+import operator
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from hjbkit.dynamics.events import Event
+from hjbkit.dynamics.walk import BLOCK, Clock, Walk, advance
+from hjbkit.errors import ProblemError
+from hjbkit.model.model import Model
+from hjbkit.model.probing import describe, first_fault
+from hjbkit.model.scales import scales
+from hjbkit.model.space import State
+from hjbkit.problem.arguments import as_count, as_finite, as_positive
+from hjbkit.problem.problem import Problem, require_problem
+from hjbkit.problem.reading import read
+from hjbkit.runtime.arrays import Array, chunks
+from hjbkit.runtime.devices import devices
+from hjbkit.runtime.threads import CORES, long_call, on_all_cores
+
+STEPS_PER_CROSSING = 600
+UNDISCOUNTED_CROSSINGS = 50
+NOTHING_LEFT = 1e-7
+OVERTIME = 10
+"""How many times longer paths may run while a growing payoff makes up for the discount."""
+MOST_DEFAULT_STEPS = 10**6
+MOST_RECORDS, MOST_RECORDED_NUMBERS = 2048, 2**25
+
+ENDINGS = np.array(["duration", *(event.name.lower() for event in list(Event)[1:])])
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Simulated paths. A batch of starts puts its own axes before `paths` in every array but `times`."""
+
+    returns: np.ndarray
+    """(paths,): the discounted total, in the user's sign. Breaking a constraint is infinitely bad."""
+    end_time: np.ndarray
+    ended_by: np.ndarray
+    """(paths,): "target", "exit", "stop", "horizon", "obstacle", "constraint", or "duration"."""
+    end_state: np.ndarray
+    """(paths, d)"""
+    times: np.ndarray | None = None
+    """(records,)"""
+    states: np.ndarray | None = None
+    """(paths, records, d). A path that has ended stays at its last state."""
+    controls: np.ndarray | None = None
+    """(paths, records, *control shape): the control applied from each record on."""
+    regimes: np.ndarray | None = None
+    """(paths, records)"""
+
+
+@long_call
+def simulate(
+    problem: Problem,
+    policy: Any,
+    x0: Any,
+    *,
+    paths: int = 1,
+    dt: float | None = None,
+    duration: float | None = None,
+    t: float = 0.0,
+    regime: Any = 0,
+    stop: Any = None,
+    record: bool = True,
+    seed: int = 0,
+) -> Paths:
+    """Follow `policy` from the state or states `x0` at time `t`, asking it anew every `dt`.
+
+    `policy` is `solution.policy`, which carries its stopping rule, a model function of the state, or a
+    constant. `stop(x)` is true where to stop. `duration` defaults to the horizon, or to where the
+    discount leaves nothing, or else to 50 crossings of the window.
+    """
+    model, t = require_problem(problem).closed_loop(policy, stop), as_finite("`t`", t)
+    starts, batch, _ = read(problem.space, float(model.horizon), x0, t, regime, past_open=True)
+    if not starts.y.size:
+        raise ProblemError("`x0` holds no state. Give at least one.")
+    paths, seed = as_count("`paths`", paths), as_count("`seed`", seed, least=0)
+    clock = _clock(model if problem.model.continuous else problem.model, t, dt, duration)
+    open_ended = duration is None and not model.has("final")
+    # Without chance all paths from a start are alike, and one is enough.
+    random = model.random or model.uses("quantile")
+    drawn = paths if random else 1
+    count = len(starts.t) * drawn
+    numbers = len(starts.t) * paths * (len(starts.y) + len(model.choices) + 1)
+    capacity = max(2, min(MOST_RECORDS, MOST_RECORDED_NUMBERS // numbers)) if record else 0
+    abandoned = threading.Event()
+
+    jobs = chunks(count, _lanes(count))
+    copies = [jax.device_put(model, device) for device in devices()[: len(jobs)]]
+
+    def run(job: int) -> tuple[Walk, _Recorder]:
+        (lanes, used), placed = jobs[job], copies[job % len(copies)]
+        generator, recorder = np.random.default_rng([seed, lanes[0]]), _Recorder(capacity)
+        zero, filler = np.zeros(len(lanes)), Event.STOP.value * (np.arange(len(lanes)) >= used)
+        walk = Walk(
+            starts.take(lanes // drawn),
+            0 * np.asarray(model.choices) + zero,
+            zero,
+            filler,
+            generator.random(len(lanes)),
+        )
+        walk, key = jax.device_put((walk, jax.random.key(generator.integers(2**63))), placed.sign.device)
+        for first in itertools.count(0, BLOCK):
+            before, (walk, trail) = walk.total, advance(placed, walk, clock, first, key)
+            recorder.add(first, trail, used)
+            if (
+                abandoned.is_set()
+                or _is_over(model, walk, clock)
+                or (open_ended and _has_faded(model, walk, before, clock))
+            ):
+                break
+        return jax.tree.map(lambda field: np.asarray(field)[..., :used], walk), recorder
+
+    try:
+        walks, recorders = zip(*on_all_cores(run, range(len(jobs)), max(CORES, len(copies))), strict=True)
+    finally:
+        abandoned.set()
+    walk = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *walks)
+
+    def per_path(array: np.ndarray) -> np.ndarray:
+        return np.repeat(array, paths // drawn, axis=0).reshape(*batch, paths, *array.shape[1:])
+
+    ends = walk.state.t, ENDINGS[walk.event], problem.space.to_user(walk.state.y).T
+    outcomes = map(per_path, (float(model.sign) * walk.total + 0.0, *ends))
+    if not record:
+        return Paths(*outcomes)
+    times, rows = _Recorder.join(recorders, walk, clock)
+    y, u, regimes = np.split(rows, [len(starts.y), -1])
+    trails = (
+        problem.space.to_user(y).T,
+        u.T.reshape(count, len(times), *problem.control_shape),
+        regimes[0].T.astype(int),
+    )
+    return Paths(*[*outcomes, times, *map(per_path, trails)])
+
+
+def _lanes(count: int) -> int:
+    """Of each chunk of paths. An accelerator takes hardly longer for many than for few."""
+    if count >= 4096:
+        return 1024 if devices()[0].platform == "cpu" else 2**15
+    return 8 if count <= 32 else 256
+
+
+def _clock(model: Model, start: float, dt: float | None, duration: float | None) -> Clock:
+    sizes, rate, left = scales(model), float(model.discount_rate), float(model.horizon) - start
+    if duration is not None:
+        duration = min(as_positive("`duration`", duration), left)
+    elif model.has("final"):
+        duration = left
+    else:
+        duration = (
+            -OVERTIME * math.log(NOTHING_LEFT) / rate
+            if rate
+            else UNDISCOUNTED_CROSSINGS * sizes.longest_crossing
+        )
+    if dt is None:
+        pace = max(1 / sizes.crossing_time, rate / 2, sizes.switching_rate / 25, 1 / (duration or 1))
+        dt = 1 / (STEPS_PER_CROSSING * pace)
+    end = float(model.horizon) if duration == left else start + duration
+    return Clock(np.float64(start), np.float64(as_positive("`dt`", dt)), np.float64(end))
+
+
+def _is_over(model: Model, walk: Walk, clock: Clock) -> bool:
+    event, t = np.asarray(walk.event), np.asarray(walk.state.t)
+    for lane in np.flatnonzero(event == Event.UNDEFINED)[:1]:
+        state, u = jax.tree.map(operator.itemgetter((..., [lane])), jax.device_get((walk.state, walk.u)))
+        raise _undefined_step(model, state, u, clock.dt)
+    return bool(np.all((event != 0) | ((t >= clock.end) & (clock.end < model.horizon))))
+
+
+def _undefined_step(model: Model, state: State, u: np.ndarray, dt: float) -> ProblemError:
+    """Says what went wrong in the step from one state."""
+    now = model.at(state)
+    reach = np.nan_to_num(now.drift(state.y, u)) * dt * np.linspace(0, 2, 33)
+    noise_increment = np.nan_to_num(np.sqrt(now.variance(state.y, u))) * np.sqrt(dt) * 6
+    ahead = model.space.confine(np.hstack([state.y + reach + side * noise_increment for side in (0, -1, 1)]))
+    fault = first_fault(model, State.of(ahead, state.t, state.regime)) or "the state or the return overflows"
+    return ProblemError(
+        f"At time {state.t[0]:.6g} a path reached {describe(model, state, 0)}, and then {fault}. "
+        "Define the model there, bound the state with `ends`, or shorten `dt`."
+    )
+
+
+def _has_faded(model: Model, walk: Walk, total_before: Array, clock: Clock) -> bool:
+    """Whether the discount has left nothing, even of a payoff that grows."""
+    rate, elapsed = float(model.discount_rate), float(np.max(walk.state.t)) - clock.start
+    if elapsed > MOST_DEFAULT_STEPS * clock.dt:
+        raise ProblemError(
+            f"Paths are still going after {MOST_DEFAULT_STEPS:,} steps of {clock.dt:.3g}, and what is to come "
+            "still counts. Give a `duration`, or a longer `dt`."
+        )
+    if math.exp(-rate * elapsed) > NOTHING_LEFT:
+        return False
+    now, before = (np.nan_to_num(total, neginf=0) for total in (walk.total, total_before))
+    return bool(np.abs(now - before).mean() <= 1e-5 * rate * BLOCK * clock.dt * np.abs(now).mean())
+
+
+class _Recorder:
+    """Keeps every `every`-th step of a chunk of paths, and doubles `every` whenever it has too many."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.every = capacity, 1
+        self.records: list[np.ndarray] = []
+
+    def add(self, first: int, trail: Array, used: int) -> None:
+        if self.capacity and -first % self.every < BLOCK:
+            self.records.extend(
+                row.copy() for row in np.asarray(trail)[-first % self.every :: self.every, :, :used]
+            )
+            while len(self.records) > self.capacity:
+                self.records, self.every = self.records[::2], 2 * self.every
+
+    @staticmethod
+    def join(recorders: Sequence[_Recorder], last: Walk, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
+        """Times and rows (rows, records, lanes), up to the moment when the last path ended."""
+        every, end = max(recorder.every for recorder in recorders), last.state.t.max()
+        count = math.ceil((end - clock.start) / (every * clock.dt) * (1 - 1e-9))
+        table = np.repeat(np.vstack([last.state.y, last.u, last.state.regime])[None], count + 1, axis=0)
+        lane = 0
+        for recorder in recorders:
+            kept = np.array(recorder.records[:: every // recorder.every])[:count]
+            table[: len(kept), :, lane : lane + kept.shape[2]] = kept
+            lane += kept.shape[2]
+        return np.append(clock.start + np.arange(count) * (every * clock.dt), end), table.swapaxes(0, 1)

@@ -1,0 +1,71 @@
+"""One path that is given its actions from outside, one tick of a clock at a time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hjbkit.dynamics.walk import Clock, Walk, held_step
+from hjbkit.model.model import Model
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import Array, quick_call
+
+AHEAD = 64
+"""The most ticks in one call."""
+
+
+class Ticker:
+    """A row holds the user's state, the time, the regime, the tick's reward and its event."""
+
+    def __init__(self, model: Model, dt: float, parts: int) -> None:
+        self._call = quick_call(_ticks, (model, np.float64(dt), np.int64(parts)))
+
+    def __call__(
+        self, row: np.ndarray, action: tuple[float, ...], chance: tuple[float, float], first: int, count: int
+    ) -> np.ndarray:
+        """The rows after each of `count` ticks. `chance` is the path's seed and the quantile of its exit payoff."""
+        return self._call(np.array([*row.tolist(), *action, *chance, first, count]))
+
+
+def _control(model: Model, y: Array, action: Array) -> tuple[Array, Array]:
+    """The allowed control nearest to an action, and whether the action stops."""
+    if not model.continuous:
+        number, count = action[0].astype(int), model.choices.shape[1]
+        return model.choices[:, jnp.minimum(number, count - 1)][:, None], number >= count
+    u, (low, high) = action[: len(model.choices), None], model.bounds(y)
+    if model.control_set in ("polar", "ball"):
+        return u * jnp.minimum(1, high[-1] / jnp.linalg.norm(u)), action[-1] > 0
+    return jnp.clip(u, low, high), action[-1] > 0
+
+
+def _ticks(settings: tuple[Model, Array, Array], numbers: Array) -> Array:
+    model, dt, parts = settings
+    space, size = model.space, model.space.dim + 4
+    (t, regime), action, (seed, quantile, first, count) = (
+        numbers[size - 4 : size - 2],
+        numbers[size:-4],
+        numbers[-4:],
+    )
+    key, rounds = jax.random.key(seed.astype(int)), parts + model.has("final")  # one more to meet the horizon
+
+    def tick(k: Array, carry: tuple[Walk, Array]) -> tuple[Walk, Array]:
+        walk, rows = carry
+        clock = Clock(walk.state.t[0], dt / parts, jnp.minimum(walk.state.t[0] + dt, model.horizon))
+        clock = clock._replace(end=jnp.where(clock.end > model.horizon - 1e-6 * dt, model.horizon, clock.end))
+
+        def part(j: Array, walk: Walk) -> Walk:
+            now = model.at(walk.state)
+            u, stops = _control(now, walk.state.y, action)
+            number = (first.astype(int) + k) * rounds + j
+            return held_step(
+                now, walk, u, stops & model.has("stop"), clock, j, jax.random.fold_in(key, number)
+            )
+
+        walk = jax.lax.fori_loop(0, rounds, part, walk._replace(total=jnp.zeros(1)))
+        x = jnp.clip(space.to_user(walk.state.y), *jnp.where(space.faces("open"), space.walls, space.bounds))
+        return walk, rows.at[k].set(jnp.hstack([x[:, 0], *walk.state[1:], walk.total, walk.event]))
+
+    state = State(
+        space.confine(space.from_user(numbers[: space.dim, None])), t[None], regime[None].astype(int)
+    )
+    walk = Walk(state, jnp.zeros((len(model.choices), 1)), jnp.zeros(1), jnp.zeros(1, int), quantile[None])
+    return jax.lax.fori_loop(0, count.astype(int), tick, (walk, jnp.zeros((AHEAD, size))))[1]

@@ -1,0 +1,1 @@
+"""Refinement, truncation of open faces, and the error estimate."""

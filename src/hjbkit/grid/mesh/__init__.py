@@ -1,0 +1,1 @@
+"""Nodes, interpolation and stencils."""

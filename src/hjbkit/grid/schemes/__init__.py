@@ -1,0 +1,1 @@
+"""The schemes. Each solves the HJB equation on one mesh, and gives a `Level`."""

@@ -1,0 +1,1 @@
+"""For motion without chance: every candidate move is stored, and the best one wins."""

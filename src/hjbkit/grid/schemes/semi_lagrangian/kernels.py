@@ -1,0 +1,196 @@
+"""The sequential inner loops, compiled by Numba and cached on disk."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from hjbkit.grid.schemes.semi_lagrangian.chain import STOP
+
+kernel: Callable[[Any], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
+inline: Callable[[Any], Any] = numba.njit(inline="always", error_model="numpy")
+
+ROUNDING = 1e-13
+ON_NODE = 1e-9
+
+
+@inline
+def _worth(
+    reward: np.ndarray,
+    successor: np.ndarray,
+    weight: np.ndarray,
+    values: np.ndarray,
+    node: int,
+    candidate: int,
+) -> float:
+    total = reward[node, candidate]
+    for slot in range(weight.shape[2]):
+        total += weight[node, candidate, slot] * values[np.uint32(successor[node, candidate, slot])]
+    return total
+
+
+@kernel
+def regrets(
+    reward: np.ndarray,
+    successor: np.ndarray,
+    weight: np.ndarray,
+    values: np.ndarray,
+    scale: float,
+    regret: np.ndarray,
+) -> None:
+    """Write how much each candidate falls short of its node's value, in units of `scale` and 10 at most."""
+    for node in range(reward.shape[0]):
+        for candidate in range(reward.shape[1]):
+            shortfall = (values[node] - _worth(reward, successor, weight, values, node, candidate)) / scale
+            regret[node, candidate] = max(shortfall, 0) if shortfall < 10 else 10
+
+
+@kernel
+def sweep(
+    reward: np.ndarray,
+    successor: np.ndarray,
+    weight: np.ndarray,
+    stopping_value: np.ndarray,
+    values: np.ndarray,
+    choices: np.ndarray,
+    lines: np.ndarray,
+    length: int,
+    backwards: bool,
+    centre: float,
+    scale: float,
+) -> float:
+    """One Gauss-Seidel pass over the grid lines that start at the nodes `lines`.
+
+    Returns the largest change, relative to `scale` plus the value's distance from `centre`.
+    """
+    largest = 0.0
+    for line in lines:
+        for k in range(length):
+            node = line + (length - 1 - k if backwards else k)
+            old = values[node]
+            if old == -np.inf:
+                continue
+            held, best, choice = choices[node], stopping_value[node], STOP
+            held_value = best
+            for candidate in range(reward.shape[1]):
+                total = _worth(reward, successor, weight, values, node, candidate)
+                if candidate == held:
+                    held_value = total
+                if total > best:
+                    best, choice = total, candidate
+            # A tie keeps the old choice: without discounting, the other could be an endless loop.
+            if held_value >= best - ROUNDING * abs(best):
+                best, choice = held_value, held
+            values[node], choices[node] = best, choice
+            change = abs(best - old) - ROUNDING * abs(old)
+            largest = max(largest, change / (scale + abs(old - centre)))
+    return largest
+
+
+@kernel
+def bypass(
+    reward: np.ndarray,
+    successor: np.ndarray,
+    weight: np.ndarray,
+    stopping_value: np.ndarray,
+    feasible: np.ndarray,
+) -> None:
+    """Forbid the candidates with under a tenth of their weight on live nodes, and move the others' weight there."""
+    size, candidates, slots = weight.shape
+    dying, backwards = True, False
+    while True:
+        last, dying, backwards = not dying, False, not backwards
+        for k in range(size):
+            node = size - 1 - k if backwards else k
+            has_move = stopping_value[node] > -np.inf
+            for candidate in range(candidates if feasible[node] else 0):
+                total, kept = 0.0, 0.0
+                for slot in range(slots):
+                    total += weight[node, candidate, slot]
+                    kept += weight[node, candidate, slot] * feasible[successor[node, candidate, slot]]
+                if kept < total / 10:
+                    reward[node, candidate] = -np.inf
+                has_move |= reward[node, candidate] > -np.inf
+                for slot in range(slots if last and 0 < kept < total else 0):
+                    weight[node, candidate, slot] *= total / kept * feasible[successor[node, candidate, slot]]
+                    if weight[node, candidate, slot] == 0:
+                        successor[node, candidate, slot] = size
+            dying |= feasible[node] and not has_move
+            feasible[node] &= has_move
+        if last:
+            return
+
+
+@kernel
+def substitute(
+    starts: np.ndarray, columns: np.ndarray, entries: np.ndarray, order: np.ndarray, source: np.ndarray
+) -> np.ndarray:
+    """Gauss-Seidel from zero on A x = source for a CSR matrix A with a unit diagonal, visiting the rows in `order`."""
+    x = np.zeros(len(source))
+    for row in order:
+        total = source[row]
+        for k in range(starts[row], starts[row + 1]):
+            total -= entries[k] * x[np.uint32(columns[k])]
+        x[row] += total
+    return x
+
+
+@kernel
+def fill_from_feet(
+    reward: np.ndarray,
+    successor: np.ndarray,
+    weight: np.ndarray,
+    first: int,
+    controls: int,
+    counts: np.ndarray,
+    periodic: np.ndarray,
+    position: np.ndarray,
+    rising: np.ndarray,
+    gain: np.ndarray,
+    discount: np.ndarray,
+) -> None:
+    """Write rows (lanes, holds) of a chain; lane k belongs to node (first + k) // controls.
+
+    A foot is shared among the d + 1 corners of a simplex of its cell. The cell is cut along the
+    diagonal that follows the motion, which smears least across the paths.
+    """
+    dim, nowhere = len(counts), 1
+    for axis in range(dim):
+        nowhere *= counts[axis]
+    share, jump = np.empty(dim + 1), np.empty(dim + 1, np.int64)
+    for lane in range(reward.shape[0]):
+        node = (first + lane) // controls
+        for hold in range(reward.shape[1]):
+            corner, stride = 0, 1
+            for axis in range(dim - 1, -1, -1):
+                count = counts[axis]
+                last = count if periodic[axis] else count - 1
+                where = min(max(position[hold, axis, lane], 0.0), last)
+                start = min(int(where), last - 1)
+                end, part = (start + 1 if start + 1 < count else 0), where - start
+                part = 0.0 if part < ON_NODE else 1.0 if part > 1 - ON_NODE else part
+                if not rising[hold, axis, lane]:
+                    start, end, part = end, start, 1 - part
+                corner += start * stride
+                k = dim - 1 - axis  # insertion sort, largest share first
+                while k > 0 and share[k - 1] < part:
+                    share[k], jump[k] = share[k - 1], jump[k - 1]
+                    k -= 1
+                share[k], jump[k] = part, (end - start) * stride
+                stride *= count
+            share[dim], jump[dim] = 0.0, 0
+            leaving, previous = 1.0 - discount[hold, lane], 1.0
+            for slot in range(dim + 1):
+                mass = discount[hold, lane] * (previous - share[slot])
+                moves = mass > 0 and corner != node
+                successor[lane, hold, slot] = corner if moves else nowhere
+                weight[lane, hold, slot] = mass if moves else 0.0
+                leaving += mass if moves else 0.0
+                corner, previous = corner + jump[slot], share[slot]
+            if leaving > 0:
+                reward[lane, hold] = gain[hold, lane] / leaving
+                for slot in range(dim + 1):
+                    weight[lane, hold, slot] *= 1 / leaving
+            else:  # stuck here for ever, undiscounted
+                reward[lane, hold] = 0.0 if gain[hold, lane] == 0 else gain[hold, lane] * np.inf

@@ -1,0 +1,136 @@
+"""One level of a deterministic problem: build its chain, solve it, and weigh the padding's edge."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from hjbkit.dynamics.integrators.holds import HoldSchedule
+from hjbkit.grid.adapt.truncation import Undefined, start_weights
+from hjbkit.grid.markov.system import Inverse
+from hjbkit.grid.mesh.tensor import TensorMesh
+from hjbkit.grid.schemes.closure import Closure, gap_between, weigh_edge
+from hjbkit.grid.schemes.level import Edge, Level, value_scales
+from hjbkit.grid.schemes.policy_table import tabulate_choices
+from hjbkit.grid.schemes.resting import allow_resting
+from hjbkit.grid.schemes.semi_lagrangian.assembly import (
+    HeldChain,
+    build_chain,
+    bypass_infeasible_nodes,
+    kept_holds,
+)
+from hjbkit.grid.schemes.semi_lagrangian.chain import STOP, Chain, DiscretePolicy
+from hjbkit.grid.schemes.semi_lagrangian.fixed_point import solve_chain
+from hjbkit.grid.schemes.walls import beside_thin_walls
+from hjbkit.model.model import Model
+from hjbkit.model.probing import tabulate
+from hjbkit.model.scales import HARDLY_DISCOUNTED, Scales
+
+
+@dataclass(frozen=True)
+class SemiLagrangian:
+    model: Model
+    scales: Scales
+    control_grid: Callable[[int], np.ndarray] | None = None
+    """Gives the choices that stand for continuous controls on a grid of so many cells."""
+
+    name = "semi-Lagrangian"
+    for_comparing_widths = None
+    """Needless, as its two closures of the edge lie on either side of the truth."""
+    least_levels = 3
+    least_padding = 0
+    first_cells = (64, 16, 8, 6)
+    thorough_cells = (1024, 128, 32, 14)
+
+    @property
+    def highest_order(self) -> float:
+        """A region's edge falls between nodes at random, so there a faster fall is luck."""
+        return 1.2 if self.model.has("target") or self.model.has("obstacle") else 2.0
+
+    def bytes_for(self, mesh: TensorMesh) -> float:
+        model = self._finite(mesh)
+        kept = kept_holds(model, HoldSchedule.of(int(mesh.cells.max()), self.scales))
+        controls, holds = model.choices.shape[1], int(kept.stop - kept.start)
+        chain = Chain.bytes_per_node(controls * holds, mesh.space.dim + 1)
+        return float(mesh.size) * (chain + controls * (60 + 5 * holds) + 300)
+
+    def effort(self, mesh: TensorMesh) -> float:
+        """In units of a few seconds. Open faces take a second solve."""
+        return self.bytes_for(mesh) / (0.7e9 if mesh.padding.any() else 1.2e9)
+
+    def solve(self, mesh: TensorMesh, coarser: Level | None, tolerance: float, closure: Closure) -> Level:
+        model, precision = self._finite(mesh), tolerance / 20
+        held = build_chain(model, mesh, HoldSchedule.of(int(mesh.cells.max()), self.scales), self.scales)
+        chain, free = held.chain, held.lanes.region[:, 0] == 0
+        if float(model.discount_rate) * self.scales.crossing_time < HARDLY_DISCOUNTED:
+            allow_resting(model, chain, free, self.scales.longest_crossing)
+        stopping = self._allow_stopping(chain, free)
+        guess, bias = np.zeros((2, mesh.size))
+        if coarser:
+            guess, bias = coarser.guess_for(mesh), interpolation_bias(coarser, mesh)
+            held.charge(bias)
+        if closure.forbidden.any():
+            held.end_at_edge(closure.forbidden, np.full(chain.size, -np.inf))
+        feasible = ~beside_thin_walls(model, mesh) | ~free
+        if model.choices.shape[1] == 1:
+            feasible = bypass_infeasible_nodes(chain, feasible)
+        policy, edge = solve_chain(chain, precision, guess - bias, feasible), None
+        if mesh.space.faces("open").any():
+            policy, edge = _close_edge(held, policy, precision, closure)
+        tabulation = functools.partial(tabulate_choices, held, policy, np.asarray(model.choices), stopping)
+        return Level(mesh, policy.values + bias, edge, bool(held.lanes.reaches_target.any()), tabulation)
+
+    def _finite(self, mesh: TensorMesh) -> Model:
+        return (
+            self.model.with_choices(self.control_grid(min(int(mesh.cells.max()), 2**14)))
+            if self.control_grid
+            else self.model
+        )
+
+    def _allow_stopping(self, chain: Chain, free: np.ndarray) -> np.ndarray | None:
+        """The nodes at which quitting means stopping at will."""
+        if not self.model.has("stop"):
+            return None
+        states = chain.mesh.states()
+        stop = np.where(free, tabulate(self.model, ["stop"], states)["stop"], -np.inf)
+        if not np.all(stop < np.inf):
+            raise Undefined(states.take(~(stop < np.inf)))
+        np.maximum(chain.stopping_value, stop, out=chain.stopping_value)
+        return (stop == chain.stopping_value) & (stop > -np.inf)
+
+
+def _close_edge(
+    held: HeldChain, reflected: DiscretePolicy, precision: float, closure: Closure
+) -> tuple[DiscretePolicy, Edge]:
+    """Solve again with an edge that is worse than any state, so that no plan gains from it."""
+    chain, mesh, free = held.chain, held.chain.mesh, reflected.values
+    feasible = free > -np.inf
+    _, successor, weight = chain.rows(reflected)
+    occupation = np.abs(
+        Inverse.of_plan(successor, weight).solve(start_weights(mesh), precision / 50, transposed=True)
+    )
+    face, last_foot = held.destinations(np.where(feasible, reflected.choices, STOP))
+    touches = np.where(closure.doubted(face), occupation, 0)
+    if held.lanes.reaches_target.any():
+        # A path that ends in the padding needs the nodes around its end, though it visits none of them.
+        occupation += mesh.largest_near(
+            np.bincount(last_foot, np.where(weight.any(axis=1), 0, occupation), chain.size)
+        )
+    policy = reflected
+    if closure.doubted(face).any():
+        held.end_at_edge(~(closure.forbidden | closure.trusted), free - value_scales(mesh, free))
+        policy = solve_chain(chain, precision, np.where(feasible, free, 0), feasible)
+    return policy, weigh_edge(mesh, free, gap_between(mesh, free, policy.values), occupation, touches, face)
+
+
+def interpolation_bias(coarser: Level, mesh: TensorMesh) -> np.ndarray:
+    """What interpolating at each node adds to a convex value, going by the coarser level.
+
+    Without this charge the chain would gamble, taking short holds for the sake of their spread.
+    """
+    coarse, values = coarser.mesh, coarser.values
+    finite = values > -np.inf
+    added = (coarse.cells / mesh.cells)[:, 0] ** 2 @ coarse.second_differences(values).clip(0) / 8
+    above_neighbours = np.where(finite, values, 0) + coarse.largest_near(np.where(finite, -values, values))
+    return coarse.resample(np.minimum(added, above_neighbours).clip(0), mesh)

@@ -1,0 +1,164 @@
+"""Howard's iteration for one implicit equation of the upwind scheme: a steady state, or a time step."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hjbkit.errors import ConvergenceError
+from hjbkit.grid.markov.system import Inverse
+from hjbkit.grid.mesh.stencils import EDGE, smoothness
+from hjbkit.grid.schemes.level import value_scales
+from hjbkit.grid.schemes.upwind.generator import Coefficients
+from hjbkit.grid.schemes.upwind.operator import System, UpwindOperator
+from hjbkit.model.probing import describe
+from hjbkit.runtime.arrays import Array
+
+PATIENCE = 6
+"""Rounds without progress after which the nodes that still move fall back to the monotone scheme."""
+
+
+class Terms(NamedTuple):
+    """The equation is H(V) + source = decay * V."""
+
+    decay: Array
+    source: Array = 0.0
+
+
+class Solved(NamedTuple):
+    values: np.ndarray  # zero at dead nodes
+    process: Coefficients
+    system: System
+
+
+@dataclass
+class PolicyIteration:
+    upwind: UpwindOperator
+    pace: float
+    """A rate that is typical of the problem: of discounting, if there is any."""
+    high_order: bool
+    undamped: bool = False
+    """Whether there is too little discount to keep a wrong plan's values near the right ones."""
+    inverse: Inverse = field(default_factory=Inverse)
+    """Kept from one equation to the next, since its factors precondition similar ones."""
+    rounds: int = 0
+
+    def first_values(self, terms: Terms) -> np.ndarray:
+        zero = np.zeros(self.upwind.size)
+        return self._evaluate(
+            self.upwind.stillest(), self._nowhere(), zero, Terms(max(terms.decay, self.pace)), 1.0
+        ).values
+
+    def solve(
+        self,
+        values: np.ndarray,
+        terms: Terms,
+        precision: float,
+        smooth_terms: Terms | None,
+        least_rounds: int = 1,
+    ) -> Solved:
+        """Iterate from `values`. With `smooth_terms`, use high order where smooth, and those terms away from kinks."""
+        upwind, mesh = self.upwind, self.upwind.mesh
+        allowed = self._nowhere() | (self.high_order and smooth_terms is not None)
+        best, stalled, running_away, stalls = np.inf, 0, np.inf, 0
+        earlier: Coefficients | None = None
+        for round_ in range(300 + 4 * int(mesh.cells.max() ** 0.5)):
+            value_scale = value_scales(mesh, np.where(upwind.infeasible, -np.inf, values))
+            scale, self.rounds = value_scale.min(), self.rounds + 1
+            smooth = allowed & upwind.clear & smoothness(upwind.stencils, values, scale)
+            process, runaway = upwind.best(values, smooth, value_scale, max(self.pace, terms.decay))
+            if earlier is not None and stalls > 1:
+                process = self._pinned_at_edge(process, earlier, runaway)
+            earlier = process
+            smooth &= upwind.clear & ~runaway
+            if round_ > 1:  # from now on nodes only ever fall back, so the iteration cannot cycle
+                smooth &= ~mesh.largest_near((allowed & ~smooth).any(axis=0) & (round_ > 2))
+                allowed = smooth
+            now = terms
+            if smooth_terms is not None and smooth_terms is not terms:
+                gentle = (smooth | upwind.on_face.any(axis=0) | (np.diagonal(process.covariance).T > 0)).all(
+                    axis=0
+                )
+                now = Terms(*(np.where(gentle, *pair) for pair in zip(smooth_terms, terms, strict=True)))
+            if self.undamped:
+                now = self._braked(
+                    process, smooth, values, now, 4 * value_scale / mesh.cells.max() * 1.5 ** min(round_, 80)
+                )
+            solved = self._evaluate(process, smooth, values, now, value_scale)
+            moves = (
+                np.where(upwind.infeasible, 0, np.abs(solved.values - values) - 1e-12 * np.abs(values))
+                / value_scale
+            )
+            if (
+                not upwind.model.discount_rate and self.undamped
+            ):  # an endless cost need only be seen to be huge
+                moves *= value_scale / np.maximum(value_scale, np.abs(values))
+            moves *= self._relevance
+            values, change = solved.values, moves.max()
+            if not np.isfinite(change):
+                break
+            # Controls may run away for a few rounds, until news of a constraint has reached them.
+            calming, running_away = 0 < runaway.sum() < running_away, runaway.sum()
+            if change <= precision and round_ + 1 >= least_rounds and self.inverse.converged and not calming:
+                upwind.require_bounded(runaway & (solved.system.duration > 0))
+                return solved
+            best, stalled = (change, 0) if change < best / 2 else (best, stalled + 1)
+            if stalled >= PATIENCE:
+                allowed = allowed & ~mesh.largest_near(moves > change / 4, 2)
+                best, stalled, stalls = np.inf, 0, stalls + 1
+        upwind.require_bounded(runaway)
+        raise ConvergenceError(
+            f"Policy iteration on {upwind.size:,} nodes did not settle; it moves most at "
+            f"{describe(upwind.model, upwind.states, int(np.argmax(moves)))}. Check that the problem has a "
+            "finite value there, or bound the controls."
+        )
+
+    def _pinned_at_edge(
+        self, process: Coefficients, earlier: Coefficients, runaway: np.ndarray
+    ) -> Coefficients:
+        """Controls at the padding's edge are chosen against a cliff that the equation lacks, so they can cycle."""
+        pinned = (self.upwind.sides.kind == EDGE).any(axis=(0, 1)) & ~runaway & (process.running > -np.inf)
+        return Coefficients(*(np.where(pinned, old, new) for old, new in zip(earlier, process, strict=True)))
+
+    def _braked(
+        self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms, drop: np.ndarray
+    ) -> Terms:
+        """With inertia such that a loop in the plan lowers its values by about `drop`. It fades with the residual."""
+        matrix, right, duration = self.upwind.system(process, smooth, values, *terms)
+        inertia = np.maximum(matrix @ values - right, 0) / np.where(duration > 0, duration * drop, np.inf)
+        return Terms(terms.decay + inertia, terms.source + inertia * values)
+
+    @functools.cached_property
+    def _relevance(self) -> np.ndarray:
+        """What still moves in the padding matters only as far as it moves the window."""
+        relevance = np.full(self.upwind.size, 0.01)
+        self.upwind.mesh.in_window(relevance)[...] = 1
+        return relevance
+
+    def _nowhere(self) -> np.ndarray:
+        return np.zeros(self.upwind.states.y.shape, bool)
+
+    def _evaluate(
+        self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms, value_scale: Array
+    ) -> Solved:
+        upwind = self.upwind
+        system = upwind.system(process, smooth, values, *terms)
+        for _ in range(30):  # where to stop is settled without choosing the controls again
+            # In a plane, the long jumps of correlated noise fill a factorisation more than high order does.
+            plain = smooth if upwind.mixed and len(smooth) == 2 else self._nowhere()
+            self.inverse.update(
+                system.matrix, len(smooth), functools.partial(self._matrix, process, plain, values, terms)
+            )
+            values = values + self.inverse.solve(
+                system.right - system.matrix @ values, 1e-4, sizes=value_scale
+            )
+            if not upwind.model.has("stop"):
+                break
+            going, system = system.duration > 0, upwind.system(process, smooth, values, *terms)
+            if np.array_equal(going, system.duration > 0):
+                break
+        return Solved(values, process, system)
+
+    def _matrix(self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms) -> Any:
+        return self.upwind.system(process, smooth, values, *terms).matrix

@@ -1,0 +1,1 @@
+"""The normal form of a problem, which is all that solvers see."""

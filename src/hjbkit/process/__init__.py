@@ -1,1 +1,0 @@
-"""The controlled process, written once."""

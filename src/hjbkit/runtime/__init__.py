@@ -1,0 +1,1 @@
+"""Compilation, batching, threads, processes and devices."""
