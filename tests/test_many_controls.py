@@ -8,7 +8,7 @@ from scipy import optimize
 
 import hjbkit as hk
 from hjbkit.model.concavity import with_fastest_search
-from hjbkit.runtime.arrays import float64
+from hjbkit.runtime.settings import float64
 
 DIM = 10
 RANDOM = np.random.default_rng(0)
@@ -63,7 +63,7 @@ def test_newton_is_trusted_only_on_one_smooth_hill(cost, concave):
     problem = hk.Problem(
         states=[hk.Axis("x", -1, 1)], controls=hk.Box(-1, 1), drift=lambda x, u: u, objective=objective
     )
-    assert float64(with_fastest_search)(problem.model).concave == concave
+    assert float64(with_fastest_search)(problem.model).controls.concave == concave
 
 
 @pytest.mark.parametrize(

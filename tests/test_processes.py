@@ -22,7 +22,7 @@ def watched(function):
         return result
     return call
 
-simulation.advance, training.gather = watched(simulation.advance), watched(training.gather)
+simulation.walk_on, training.gather = watched(simulation.walk_on), watched(training.gather)
 case = hk.gallery.get("brownian-income")
 
 def returns():

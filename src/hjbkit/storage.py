@@ -6,9 +6,10 @@ from typing import Any
 
 from hjbkit.errors import ProblemError
 from hjbkit.problem.problem import Problem, require_problem
-from hjbkit.runtime.arrays import float64
+from hjbkit.runtime.settings import float64
 from hjbkit.solution import files
 from hjbkit.solution.solution import restored
+lazy from hjbkit.returns.verb import restore
 
 KINDS = {"grid": "hjbkit.grid.tables:Tables", "network": "hjbkit.neural.trained:Trained"}
 
@@ -33,6 +34,4 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None, *, networ
     solution = restored(problem, kind, own, network, stored.report, stored.outline, stored.evaluated)
     if stored.returns is None:
         return solution
-    from hjbkit.returns.verb import restore
-
     return restore(solution, stored.arrays, stored.returns)

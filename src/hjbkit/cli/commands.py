@@ -1,4 +1,4 @@
-"""The commands. Heavy libraries load inside them, so that `--help` is instant."""
+"""The commands. Heavy libraries load on first use, so that `--help` is instant."""
 
 import contextlib
 import dataclasses
@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+lazy import matplotlib.pyplot as plt
 
 import hjbkit as hk
 from hjbkit import gallery
 from hjbkit.cli.models import find_problem
 from hjbkit.errors import AccuracyError, Error, ProblemError, unknown_word
 from hjbkit.runtime.progress import showing_progress
+lazy from hjbkit.solution.figures import policy_parts
+lazy from hjbkit.solving.verbs import default_solver
 
 SOLVERS = {"grid": "Grid", "neural": "Neural", "residual-gradient": "ResidualGradient"}
 PAPERS = ["munos1999", "wiltzer2022"]
@@ -118,8 +121,6 @@ def reproduce(
 
 
 def _solver(word: str | None, problem: hk.Problem, settings: dict[str, Any]) -> Any:
-    from hjbkit.solving.verbs import default_solver
-
     kind: Any = getattr(hk, SOLVERS[word]) if word else default_solver(problem)
     given = {name: value for name, value in settings.items() if value is not None}
     for name in given.keys() - {field.name for field in dataclasses.fields(kind)}:
@@ -139,10 +140,6 @@ def _make_folder(folder: Path) -> None:
 
 
 def _draw(solution: hk.Solution, out: Path, name: str) -> list[Path]:
-    import matplotlib.pyplot as plt
-
-    from hjbkit.solution.figures import policy_parts
-
     plt.switch_backend("agg")
     panels = ["value", "policy", "trajectories", "residual"]
     if not policy_parts(solution):
@@ -174,8 +171,6 @@ def _best_effort(title: str, verb: Any, *arguments: Any) -> tuple[Any, AccuracyE
 
 
 def _save_figure(figure: Any, path: Path) -> None:
-    import matplotlib.pyplot as plt
-
     figure.savefig(path, dpi=200)
     plt.close(figure)
 
@@ -187,7 +182,8 @@ def _errors_as_messages() -> Iterator[None]:
         threading.Timer(0.7, os._exit, [130]).start()
         raise KeyboardInterrupt
 
-    before = signal.signal(signal.SIGINT, interrupt)
+    on_main_thread = threading.current_thread() is threading.main_thread()  # only that may handle signals
+    before = on_main_thread and signal.signal(signal.SIGINT, interrupt)
     try:
         yield
     except (Error, OSError) as error:
@@ -198,4 +194,5 @@ def _errors_as_messages() -> Iterator[None]:
         sys.stdout.flush()
         os._exit(130)  # without waiting for a compilation to end
     finally:
-        signal.signal(signal.SIGINT, before)
+        if on_main_thread:
+            signal.signal(signal.SIGINT, before)

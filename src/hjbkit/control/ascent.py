@@ -7,20 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.runtime.arrays import Array, first_largest, select
+from hjbkit.runtime.arrays import Array, Controls, States, first_largest, select
 
 MOST_ROUNDS = 60
 SIZES = 10.0 ** np.arange(-12, 13)
-PINNED = 1e100
-"""The stiffness of a control that presses on its bound."""
+"""In the control's own unit."""
 PRECISION = 1e-8
 """The gain still in prospect at which to stop, as a share of the gain so far."""
 
 
 class _Climb(NamedTuple):
-    point: Array  # (m, lanes)
+    point: Controls
     value: Array
-    slope: Array  # (m, lanes)
+    slope: Controls
     damping: Array
     gained: Array
     going: Array
@@ -39,18 +38,18 @@ def ascend(
         value, pull_back = jax.vjp(function, point)
         return value, pull_back(jnp.ones_like(value))[0]
 
-    def pressed(point: Array, slope: Array) -> Array:
+    def pressed(point: Array, slope: States) -> Array:
         on_sphere = jnp.sum((point / high) ** 2, axis=0) > 1 - 1e-9
         return jnp.where(on_sphere, jnp.maximum(jnp.sum(slope * point, axis=0), 0), 0) / high**2
 
-    def unblocked(point: Array, slope: Array) -> tuple[Array, Array]:
-        """The slope less what presses on the set's edge, and the curvature that the edge adds."""
+    def unblocked(point: Array, slope: States) -> tuple[Array, Array]:
+        """The slope less what presses on the set's edge, and the curvature that the edge adds: infinite at a bound."""
         if in_ball:
             pressure = pressed(point, slope)
             return slope - pressure * point, pressure + 1e-4 * jnp.linalg.norm(slope, axis=0) / high
         pinned = ((point <= low) & (slope <= 0)) | ((point >= high) & (slope >= 0))
         reach = jnp.where(jnp.isfinite(high - low), high - low, 1e6 * (jnp.abs(point) + 1))
-        return jnp.where(pinned, 0, slope), jnp.where(pinned, PINNED, 1e-3 * jnp.abs(slope) / reach)
+        return jnp.where(pinned, 0, slope), jnp.where(pinned, jnp.inf, 1e-3 * jnp.abs(slope) / reach)
 
     def allowed(point: Array) -> Array:
         if in_ball:
@@ -69,11 +68,11 @@ def ascend(
             move -= (
                 outward * jnp.sum(move * pulls[1], axis=0) / (jnp.sum(outward * pulls[1], axis=0) + 1e-300)
             )
-        move = jnp.where(edge < PINNED, climb.damping * move, 0)
+        move *= climb.damping
         point = allowed(climb.point + move)
         value, slope = evaluate(point)
         better = (value > climb.value) & jnp.isfinite(slope).all(axis=0)
-        gained = climb.gained + jnp.where(better & (climb.value > -1e199), value - climb.value, 0)
+        gained = climb.gained + jnp.where(better, value - climb.value, 0)
         new_pull, new_edge = unblocked(point, slope)
         prospect = jnp.where(
             better,
@@ -120,7 +119,9 @@ def _newton_step(
     def together() -> tuple[Array, Array]:
         hessian = jax.vmap(lambda unit: bend(unit[:, None] * jnp.ones_like(point)))(jnp.eye(size)).T
         fallback, diagonal = separately(jnp.diagonal(hessian, axis1=1, axis2=2).T)
-        factor = jnp.linalg.cholesky(np.eye(size) * (edge + 1e-9 * diagonal).T[:, None] - hessian)
+        free = (edge < jnp.inf).T
+        stiffness = np.eye(size) * jnp.where(free, (edge + 1e-9 * diagonal).T, 1)[:, None]
+        factor = jnp.linalg.cholesky(stiffness - jnp.where(free[:, None] & free[..., None], hessian, 0))
         move = jax.scipy.linalg.cho_solve((factor, True), pulls.T).T
         return jnp.where(jnp.isfinite(move).all(axis=(0, 1)), move, fallback), diagonal
 

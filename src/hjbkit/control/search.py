@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.runtime.arrays import Array, first_largest, select
+from hjbkit.runtime.arrays import Array, Controls, first_largest, select
 
 SCAN = 25
 PRECISION = 1e-11
@@ -29,12 +29,12 @@ Evaluate = Callable[[Array], tuple[Array, Array]]
 
 
 class _Hill(NamedTuple):
-    point: Array  # (m, lanes)
+    point: Controls
     value: Array
-    radius: Array  # (m, lanes)
+    radius: Controls
 
 
-def maximise(
+def search_box(
     function: Callable[[Array], Array],
     low: Array,
     high: Array,
@@ -43,8 +43,8 @@ def maximise(
 ) -> tuple[Array, Array]:
     """The best point (m, lanes), and the lanes in which the function rises without end.
 
-    `project` takes each point to the nearest that is allowed, so the search slides along constraints.
-    The geometric scan reaches further by `extremity` powers of ten.
+    The function is -inf where a point is not allowed. `project` takes each point to the nearest that is,
+    so the search slides along constraints. The geometric scan reaches further by `extremity` powers of ten.
     """
 
     @jax.vmap
@@ -71,7 +71,7 @@ def maximise(
         search, second = _scan(evaluate, search, axis, jnp.where(sweep == 0, geometric, linear))
         return search, select((sweep > 0) & (second.value > rival.value), second, rival)
 
-    search = _Hill(start, jnp.full(low.shape[-1], -jnp.inf), jnp.ones_like(start))
+    search = _Hill(project(start), jnp.full(low.shape[-1], -jnp.inf), jnp.ones_like(start))
     hills = jax.lax.fori_loop(0, 2 * len(low), scan, (search, search))
     low, high = jnp.maximum(low, anchor - runaway), jnp.minimum(high, anchor + runaway)
 
@@ -81,7 +81,7 @@ def maximise(
         return select(going, improved, search), going & still, round_ + 1
 
     def climb(search: _Hill) -> _Hill:
-        state = search, search.value > -1e199, jnp.zeros((), jnp.int32)
+        state = search, search.value > -jnp.inf, jnp.zeros((), jnp.int32)
         return jax.lax.while_loop(lambda state: state[1].any() & (state[2] < 40), refine, state)[0]
 
     tops = jax.lax.map(climb, jax.tree.map(lambda *both: jnp.stack(both), *hills))
@@ -113,7 +113,7 @@ def _scan(evaluate: Evaluate, search: _Hill, axis: Array, line: Array) -> tuple[
     left, right = line[1:-1] - line[:-2], line[2:] - line[1:-1]
     even = (middle > before) & (middle > after) & (jnp.abs(left - right) < 0.01 * jnp.abs(left))
     rise = jnp.where(
-        even & (before + after > -1e199), (after - before) ** 2 / (8 * (2 * middle - before - after)), 0
+        even & (before + after > -jnp.inf), (after - before) ** 2 / (8 * (2 * middle - before - after)), 0
     )
     ranks = values + jnp.pad(rise, ((1, 1), (0, 0)))
 
@@ -152,7 +152,7 @@ def _refine(evaluate: Evaluate, search: _Hill, low: Array, high: Array) -> tuple
     rise_up, rise_down = rises[:size], rises[size : 2 * size]
 
     curvature = 2 * (rise_up / up + rise_down / down) / (up + down)
-    free = (curvature < 0) & (rise_up + rise_down > -1e199)
+    free = (curvature < 0) & (rise_up + rise_down > -jnp.inf)
     slope = jnp.where(free, rise_up / up - curvature * up / 2, 0)
     hessian = [[jnp.where(free[i], curvature[i], -1) * (i == j) for j in range(size)] for i in range(size)]
     for (i, j), rise in zip(pairs, rises[2 * size :], strict=True):
@@ -181,7 +181,7 @@ def _refine(evaluate: Evaluate, search: _Hill, low: Array, high: Array) -> tuple
     hidden = jnp.where(free, 0, jnp.abs(rise_up) + jnp.abs(rise_down)).sum(axis=0) * 1e-6
     still = (gain > negligible) | (jnp.abs(sum(slope * step)) > negligible) | (hidden > negligible)
     still &= (radius > 1e-9 * jnp.abs(point)).any(axis=0)
-    return _Hill(moved, jnp.maximum(value + gain, value), radius), still
+    return _Hill(moved, jnp.where(gain > 0, _pick(values, best), value), radius), still
 
 
 def _solve(matrix: list[list[Array]], right: list[Array]) -> Array:

@@ -1,6 +1,6 @@
-"""One step of the controlled process: flow, discounting, and the first event on the way."""
+"""What ends or halts a path, how it is found within a step, and what is paid then."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.model.model import Model
-from hjbkit.runtime.arrays import FEW_ROWS, Array, least, namespace, select
+from hjbkit.model.model import SAMPLING_NODES, Model
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import FEW_ROWS, TINY, Array, Flags, Reals, States, least, select
 
 SLACK = 1e-12
 """Share of the window by which a state may pass a face, so that rounding ends no path along it."""
@@ -31,33 +32,59 @@ class Event(IntEnum):
 class Arc(NamedTuple):
     """A piece of path, one per lane."""
 
-    end: Array  # (d, lanes), neither wrapped nor held back by walls
-    duration: Array
-    reward: Array  # discounted to the arc's start
-    margin: Array  # negative if an event has happened by the end
+    end: States  # neither wrapped nor held back by walls
+    duration: Reals
+    reward: Reals  # discounted to the arc's start
+    decay: Reals  # the integral of the discount rate
+
+    @classmethod
+    def at(cls, y: States) -> Arc:
+        """One that has not left `y`."""
+        zero = jnp.zeros(y.shape[-1])
+        return cls(y, zero, zero, zero)
+
+    def part(self, y: States, share: Reals) -> Arc:
+        """As if it ran from `y` in a straight line, at an even pace."""
+        reward = jnp.where(share > 0, share * self.reward, 0)
+        return Arc((1 - share) * y + share * self.end, share * self.duration, reward, share * self.decay)
+
+    def then(self, later: Arc) -> Arc:
+        reward = self.reward + jnp.exp(-self.decay) * later.reward
+        return Arc(later.end, self.duration + later.duration, reward, self.decay + later.decay)
 
 
-class Shape(NamedTuple):
-    """What a step-size control needs to know of an arc."""
+class Transition(NamedTuple):
+    """What every integrator's step comes to: V(start) = E[reward + onward * V(state)]."""
 
-    midpoint: Array  # (d, lanes)
-    velocity: Array  # (d, lanes), at the end
-    roughness: Array  # (d, lanes), a bound on the error of `end`
-    payoff_bend: Array  # the second difference of the running payoff, which shows a jump
-    payoff_size: Array
+    state: State
+    duration: Reals
+    reward: Reals  # discounted to the start, with the payoff if the process has ended
+    discount: Reals  # the factor over the duration
+    event: Array
+    probability: Reals = None  # among the branches of one step
+
+    @property
+    def onward(self) -> Reals:
+        return jnp.where(self.event == Event.NONE.value, self.discount, 0)
 
 
-def has_boundaries(model: Model) -> bool:
-    return model.can_exit or model.is_constrained
+type Margins = dict[Event, Reals]
+"""For each event that can happen, a number that is negative once it has."""
+type Path = Callable[[Reals], Arc]
+"""The arc up to each share of a step."""
 
 
-def depths(model: Model, y: Array) -> dict[Event, Array]:
-    """How far the state is from each boundary, (boundaries, lanes), by event: negative once it has happened."""
-    space, found = model.space, {}
-    for event, region in ((Event.TARGET, "target"), (Event.OBSTACLE, "obstacle")):
-        if model.has(region):
-            level = model.level(region, y)
-            found[event] = jnp.where(level == 0, -1e-300, level)[None]  # the regions are closed
+def margins(model: Model, y: States) -> Margins:
+    """Those of the regions and of the faces."""
+    space = model.space
+    found = {}
+    if model.traits.target:
+        found[Event.TARGET] = model.target_level(y)
+    if model.traits.obstacle:
+        found[Event.OBSTACLE] = model.obstacle_level(y)
+    found = {
+        event: jnp.where(level == 0, -TINY, level) for event, level in found.items()
+    }  # regions are closed
     for event, kind, slack in (
         (Event.EXIT, "exit", SLACK),
         (Event.CONSTRAINT, "constrain", CONSTRAINT_SLACK),
@@ -65,148 +92,171 @@ def depths(model: Model, y: Array) -> dict[Event, Array]:
         sides, axes, _ = space.faces(kind).nonzero()
         if len(axes):
             along = jnp.stack([y[axis] for axis in axes]) if len(axes) <= FEW_ROWS else y[axes]
-            found[event] = (1 - 2 * sides[:, None]) * (along - space.window[sides, axes]) / space.width[
-                axes
-            ] + slack
+            inside = (1 - 2 * sides[:, None]) * (along - space.window[sides, axes]) / space.width[axes]
+            found[event] = least(inside) + slack
     return found
 
 
-def margins(model: Model, y: Array) -> dict[Event, Array]:
-    return {event: least(rows) for event, rows in depths(model, y).items()}
-
-
-def margin(model: Model, y: Array, events: Container[Event] = tuple(Event)) -> Array:
+def margin(model: Model, y: States, events: Container[Event] = tuple(Event)) -> Reals:
     """The least margin among these events."""
     found = [distance for event, distance in margins(model, y).items() if event in events]
-    return least([jnp.full(y.shape[-1], 1e300), *found])
+    return least([jnp.full(y.shape[-1], jnp.inf), *found])
 
 
-def event_at(model: Model, y: Array) -> Array:
-    """The event that has happened at `y`. An obstacle outranks a target; an end outranks a constraint."""
-    event, found = jnp.zeros(y.shape[-1], dtype=int), margins(model, y)
-    for kind in (Event.CONSTRAINT, Event.EXIT, Event.TARGET, Event.OBSTACLE):
+def event_at(model: Model, y: States) -> Array:
+    return _event_of(margins(model, y), y.shape[-1])
+
+
+def _event_of(found: Margins, lanes: int) -> Array:
+    """An obstacle outranks a target, and an end outranks a constraint."""
+    event = jnp.zeros(lanes, int)
+    for kind in (Event.STOP, Event.CONSTRAINT, Event.EXIT, Event.TARGET, Event.OBSTACLE):
         if kind in found:
             event = jnp.where(found[kind] < 0, kind.value, event)
     return event
 
 
-def has_ended(event: Array) -> Array:
+def has_exited(event: Array) -> Flags:
     return (event == Event.TARGET.value) | (event == Event.EXIT.value)
 
 
-def is_blocked(event: Array) -> Array:
+def is_blocked(event: Array) -> Flags:
     return (event == Event.OBSTACLE.value) | (event == Event.CONSTRAINT.value)
 
 
-def annuity(model: Model, dt: Array) -> Array:
-    """What a running payoff of one is worth over `dt`."""
-    rate = model.discount_rate
-    return jnp.where(rate > 0, -jnp.expm1(-rate * dt) / jnp.where(rate > 0, rate, 1), dt)
+def has_failed(event: Array) -> Flags:
+    return is_blocked(event) | (event == Event.UNDEFINED.value)
 
 
-def flow(model: Model, y: Array, u: Array, dt: Array, push: Array = 0.0) -> tuple[Arc, Shape]:
-    """A classical Runge-Kutta step of the state and of its discounted reward, with `u` held.
-
-    `push` is added to the drift.
-    """
-
-    def stage(previous: Array, share: Array) -> tuple[Array, tuple[Array, Array]]:
-        point, now = (y, model) if share is None else (y + share * dt * previous, model.later(share * dt))
-        control = now.control(point, u)
-        velocity = now.drift(point, control) + push
-        return velocity, (velocity, now.running(point, control))
-
-    if model.is_large:  # a loop, which is compiled once
-        _, ((v1, v2, v3, v4), (r1, r2, r3, r4)) = jax.lax.scan(stage, 0 * y, jnp.array([0, 0.5, 0.5, 1]))
-    else:
-        _, (v1, r1) = stage(None, None)
-        _, (v2, r2) = stage(v1, 0.5)
-        _, (v3, r3) = stage(v2, 0.5)
-        _, (v4, r4) = stage(v3, 1.0)
-    end = y + dt / 6 * (v1 + 2 * v2 + 2 * v3 + v4)
-    midpoint = (y + end) / 2 + dt / 8 * (v1 - v4)
-
-    # The weights are normalised, so that a constant reward is integrated exactly over any step.
-    half = jnp.exp(-model.discount_rate * dt / 2)
-    mean = (r1 + 2 * half * (r2 + r3) + half**2 * r4) / (1 + 4 * half + half**2)
-    arc = Arc(end, dt, jnp.where(dt > 0, annuity(model, dt) * mean, 0), margin(model.later(dt), end))
-    return arc, Shape(midpoint, v4, dt * jnp.abs(v1 - v2 - v3 + v4), jnp.abs(r1 - r2 - r3 + r4), jnp.abs(r2))
+def along(model: Model) -> Callable[[Arc], Margins]:
+    """The margins at the end of an arc that starts at the model's time."""
+    return lambda arc: margins(model.later(arc.duration), arc.end)
 
 
-def time_past_event(model: Model, y: Array, arc: Arc, shape: Shape) -> Array:
-    """A time within the arc from `y` by which an event has happened; zero if none is seen.
+def share_past_event(path: Path, gauge: Callable[[Arc], Margins]) -> Reals:
+    """A share of the path by which an event has happened; zero if none is seen.
 
     It looks at the end, at the middle, and where a parabola or a V through the margins is lowest. That
     catches a path that only grazes a boundary, or passes through a thin region.
     """
-    bulge, duration = 4 * (shape.midpoint - (y + arc.end) / 2), arc.duration
-
-    def margins_at(share: Array) -> dict[Event, Array]:
-        return margins(model.later(share * duration), y + share * (arc.end - y + (1 - share) * bulge))
-
-    seen = (
-        margins(model, y),
-        margins(model.later(duration / 2), shape.midpoint),
-        margins(model.later(duration), arc.end),
-    )
-    found = jnp.where(arc.margin < 0, 1.0, jnp.inf)
+    seen = [gauge(path(share)) for share in (0.0, 0.5, 1.0)]
+    found = jnp.full(path(1.0).end.shape[-1], jnp.inf)
     for event in seen[0]:
         first, middle, last = (at[event] for at in seen)
-        bend = first - 2 * middle + last
-        shares: list[Array] = [jnp.where(bend > 0, jnp.clip(0.5 + (first - last) / (4 * bend), 0, 1), 0.5)]
-        shares += [kink_share(first, middle, last)] * (event in (Event.TARGET, Event.OBSTACLE))
-        for share, lowest in [
-            (0.5 + 0 * middle, middle),
-            *((share, margins_at(share)[event]) for share in shares),
-        ]:
-            found = jnp.where(lowest < 0, jnp.minimum(found, share), found)
-    return jnp.where(found <= 1, found * duration, 0)
+        tried: list[tuple[Reals, Reals]] = [(1.0, last), (0.5, middle)]
+        if event != Event.STOP:  # a rule only says yes or no
+            bend = first - 2 * middle + last
+            lowest = [jnp.where(bend > 0, jnp.clip(0.5 + (first - last) / (4 * bend), 0, 1), 0.5)]
+            if event in (Event.TARGET, Event.OBSTACLE):
+                slope = 2 * (jnp.maximum(first, last) - middle)
+                lowest.append(jnp.where(slope > 0, jnp.clip(0.5 + (first - last) / (2 * slope), 0, 1), 0.5))
+            tried += [(share, gauge(path(share))[event]) for share in lowest]
+        for share, level in tried:
+            found = jnp.where(level < 0, jnp.minimum(found, share), found)
+    return jnp.where(found <= 1, found, 0)
 
 
-def kink_share(first: Array, middle: Array, last: Array) -> Array:
-    """Where in [0, 1] the tip of a symmetric V lies that has these values at 0, 1/2 and 1."""
-    xp = namespace(first, middle, last)
-    slope = 2 * (xp.maximum(first, last) - middle)
-    return xp.clip(0.5 + (first - last) / (2 * xp.where(slope > 0, slope, np.inf)), 0, 1)
+class _Side(NamedTuple):
+    """Of a bracket around an event."""
+
+    share: Reals
+    arc: Arc
+    margins: Margins
 
 
 def locate(
-    model: Model, y: Array, u: Array, bound: Array, precision: float, push: Array = 0.0
+    y: States, path: Path, gauge: Callable[[Arc], Margins], bound: Reals, precision: float
 ) -> tuple[Arc, Array]:
-    """The arc from `y` to the first event within the time `bound`, and that event.
+    """The arc from `y` to the first event within the share `bound` of the path, and that event.
 
     The bracket shrinks by false position, nudged towards its middle so that both ends move, with a
     bisection every fourth round for margins that jump. Lanes whose `bound` is zero stay where they are.
     """
+    lanes = len(bound)
 
-    def unsettled(state: tuple[Array, Arc, Arc]) -> Array:
+    def unsettled(state: tuple[Array, _Side, _Side]) -> Array:
         round_, before, after = state
-        return (round_ == 0) | (jnp.any(after.duration - before.duration > precision * bound) & (round_ < 99))
+        most_rounds = 4 * np.ceil(-np.log2(precision))  # enough for the bisections alone
+        return (round_ == 0) | (
+            jnp.any(after.share - before.share > precision * bound) & (round_ <= most_rounds)
+        )
 
-    def narrow(state: tuple[Array, Arc, Arc]) -> tuple[Array, Arc, Arc]:
+    def narrow(state: tuple[Array, _Side, _Side]) -> tuple[Array, _Side, _Side]:
         round_, before, after = state
-        width, share = after.duration - before.duration, _crossing(before, after)
-        nudge = jnp.minimum(jnp.maximum(0.1 * width / bound, 1e-3), jnp.abs(0.5 - share))
-        share = jnp.where(round_ % 4 == 3, 0.5, share + jnp.sign(0.5 - share) * nudge)
-        time = jnp.where((round_ == 0) | (bound == 0), bound, before.duration + share * width)
-        trial, _ = flow(model, y, u, time, push)
-        happened = trial.margin < 0
+        width = after.share - before.share
+        part = _crossing(before, after)
+        nudge = jnp.minimum(jnp.maximum(0.1 * width / bound, 1e-3), jnp.abs(0.5 - part))
+        part = jnp.where(round_ % 4 == 3, 0.5, part + jnp.sign(0.5 - part) * nudge)
+        share = jnp.where((round_ == 0) | (bound == 0), bound, before.share + part * width)
+        arc = path(share)
+        trial = _Side(share, arc, gauge(arc))
+        happened = _event_of(trial.margins, lanes) > 0
         return round_ + 1, select(happened, before, trial), select(happened | (round_ == 0), trial, after)
 
-    zero = jnp.zeros_like(bound)
-    start = Arc(y, zero, zero, margin(model, y))
+    start = _Side(jnp.zeros(lanes), Arc.at(y), gauge(Arc.at(y)))
     _, before, after = jax.lax.while_loop(unsettled, narrow, (0, start, start))
-    event = jnp.where(bound > 0, event_at(model.later(after.duration), after.end), Event.NONE.value)
-    # A path stops short of an obstacle, whose edge is forbidden, and exactly on any other boundary.
-    share = jnp.where(event == Event.OBSTACLE.value, 0, _crossing(before, after))
-    share = jnp.where(event == Event.NONE.value, 1, share)  # a graze that the exact arc does not confirm
-    arc = jax.tree.map(lambda a, b: jnp.where(share > 0, a + share * (b - a), a), before, after)
-    if model.has("target"):  # its payoff need only be defined inside it
-        outside = (event == Event.TARGET.value) & (model.later(arc.duration).level("target", arc.end) > 0)
-        arc = arc._replace(end=jnp.where(outside, after.end, arc.end))
-    return arc._replace(reward=jnp.where(jnp.isinf(before.reward), before.reward, arc.reward)), event
+    event = jnp.where(bound > 0, _event_of(after.margins, lanes), Event.NONE.value)
+    # A path stops short of an obstacle, whose edge is forbidden, and exactly on a face.
+    part = jnp.where(event == Event.OBSTACLE.value, 0, _crossing(before, after))
+    part = jnp.where((event == Event.NONE.value) | (event == Event.STOP.value), 1, part)
+    arc = jax.tree.map(lambda a, b: jnp.where(part > 0, a + part * (b - a), a), before.arc, after.arc)
+    if Event.TARGET in start.margins:  # its payoff need only be defined inside it
+        outside = (event == Event.TARGET.value) & (gauge(arc)[Event.TARGET] > 0)
+        arc = arc._replace(end=jnp.where(outside, after.arc.end, arc.end))
+    return arc._replace(reward=jnp.where(jnp.isinf(before.arc.reward), before.arc.reward, arc.reward)), event
 
 
-def _crossing(before: Arc, after: Arc) -> Array:
-    drop = before.margin - after.margin
-    return jnp.where(drop > 0, jnp.clip(before.margin / drop, 0, 1), 0)
+def _crossing(before: _Side, after: _Side) -> Reals:
+    """The share of the bracket at which the first margin vanishes, if each is linear."""
+    shares = [jnp.ones_like(before.share)]
+    for event, first in before.margins.items():
+        last = after.margins[event]
+        linear = jnp.where(jnp.isinf(first - last), 0.5, first / (first - last))
+        shares.append(jnp.where(last < 0, jnp.where(first > last, jnp.clip(linear, 0, 1), 0), 1))
+    return least(shares)
+
+
+def first_event(
+    y: States, whole: Arc, gauge: Callable[[Arc], Margins], precision: float
+) -> tuple[Arc, Array]:
+    """The straight arc `whole` from `y`, cut short at its first event, and that event."""
+
+    def path(share: Reals) -> Arc:
+        return whole.part(y, share)
+
+    already = _event_of(gauge(Arc.at(y)), y.shape[-1])
+    bound = jnp.where(already > 0, 0, share_past_event(path, gauge))
+    unharmed = whole, 0 * already
+    cut = jax.lax.cond(jnp.any(bound > 0), lambda: locate(y, path, gauge, bound, precision), lambda: unharmed)
+    return select(already > 0, (Arc.at(y), already), select(cut[1] > 0, cut, unharmed))
+
+
+def conclude(
+    model: Model, arc: Arc, event: Array, regime: Array, exit_payoff: Callable[[Model, States], Reals]
+) -> Transition:
+    """The transition of an arc that starts at the model's time, with the payoff for its event."""
+    traits = model.traits
+    state = State(model.space.confine(arc.end), model.t + arc.duration, regime + jnp.zeros_like(event))
+    end = model.at(state._replace(t=jnp.minimum(state.t, model.horizon)))
+    payoff = jnp.zeros(len(event))
+    if traits.can_exit:
+        payoff = jnp.where(has_exited(event), exit_payoff(end, state.y), payoff)
+    if traits.stopping:
+        payoff = jnp.where(event == Event.STOP.value, end.stop_payoff(state.y), payoff)
+    if traits.timed:
+        payoff = jnp.where(event == Event.HORIZON.value, end.final_payoff(state.y), payoff)
+    discount = jnp.exp(-arc.decay)
+    return Transition(state, arc.duration, arc.reward + discount * payoff, discount, event)
+
+
+def sampled_mean(model: Model, y: States) -> Reals:
+    """The exit payoff for paths that are sampled."""
+    return model.exit_payoff(y, SAMPLING_NODES)
+
+
+def at_horizon(model: Model, arc: Arc, event: Array) -> Array:
+    """The event, or the horizon if the arc reaches that unharmed, up to the rounding of summed steps."""
+    if not model.traits.timed:
+        return event
+    expired = model.t + arc.duration >= model.horizon * (1 - 1e-9)
+    return jnp.where((event == Event.NONE.value) & expired, Event.HORIZON.value, event)

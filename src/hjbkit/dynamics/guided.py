@@ -1,4 +1,4 @@
-"""Strides under a guide: a value function with its policy. The value also cancels most of chance."""
+"""Steps under a guide: a value function with its policy. The value also cancels most of chance."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.dynamics.chance import switch_chances
-from hjbkit.dynamics.integrators.heun import Stride, stride
+from hjbkit.dynamics.events import Transition
+from hjbkit.dynamics.integrators.heun import HeunStep, heun_step
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, total
+from hjbkit.runtime.arrays import Array, Controls, Reals, States, total
 
 HASTE = 3.0
 """How many times the typical pace a lane may have before its steps are shortened."""
@@ -31,23 +32,24 @@ class Tempo(NamedTuple):
 
 
 class Leg(NamedTuple):
-    stride: Stride  # with the luck taken out of its reward
+    step: HeunStep
+    transition: Transition  # the step's, with the control variate taken off its reward
     control_variate: Array
-    u: Array
-    dt: Array
+    u: Controls
+    dt: Reals
     pace: Array
-    tilt: Array  # (d, lanes): what the shake adds to the value's gradient
+    tilt: States  # what the noise increment adds to the value's gradient
 
 
-def paces(model: Model, y: Array, u: Array) -> Array:
+def paces(model: Model, y: States, u: Controls) -> Array:
     """How fast drift and noise cross half the window along each axis, (d, lanes)."""
     half = model.space.width / 2
     return jnp.abs(model.drift(y, u)) / half + model.variance(y, u) / half**2
 
 
-def pace(model: Model, y: Array, u: Array) -> Array:
+def pace(model: Model, y: States, u: Controls) -> Array:
     """The fastest rate of change: along any axis, of the regime, of the discount or of the time left."""
-    rates = total(model.switching(y, u)) / 2, model.discount_rate, 1 / model.horizon
+    rates = total(model.switching(y, u)) / 2, jnp.abs(model.discount(y, u)), 1 / model.horizon
     return jnp.maximum(jnp.maximum(paces(model, y, u).max(axis=0), rates[0]), jnp.maximum(*rates[1:]))
 
 
@@ -61,27 +63,28 @@ def typical_time(rates: np.ndarray, otherwise: float) -> float:
 def advance(
     model: Model, guide: Guide, steer: Callable[[State], Array], state: State, tempo: Tempo, key: Array
 ) -> Leg:
-    """One stride under `steer`. What is taken off its reward has mean zero, however wrong the guide is."""
+    """One step under `steer`. What is taken off its reward has mean zero, however wrong the guide is."""
     now, u = model.at(state), steer(state)
     speed = pace(now, state.y, u)
     dt = tempo.share * jnp.minimum(tempo.time_scale, HASTE / speed)
     dt = jnp.clip(model.horizon - state.t, 0, dt)
-    moved = stride(model, state, u, steer, dt, key)
+    step = heun_step(model, state, u, steer, dt, key)
     control_variate, tilt = jnp.zeros_like(dt), jnp.zeros_like(state.y)
-    if model.has("diffusion"):
+    if model.traits.noisy:
         slope, tilt = jax.jvp(
-            lambda y: guide.gradient(state._replace(y=y)), [state.y], [moved.noise_increment]
+            lambda y: guide.gradient(state._replace(y=y)), [state.y], [step.noise_increment]
         )
         # The draws' length is independent of their direction, so its square may be swapped for its mean.
-        surplus = 1 - len(moved.draws) / total(moved.draws**2)
-        control_variate += total(moved.noise_increment * (slope + surplus * tilt / 2))
-    if model.has("regimes"):
+        surplus = 1 - len(step.draws) / total(step.draws**2)
+        control_variate += total(step.noise_increment * (slope + surplus * tilt / 2))
+    if model.traits.switching:
         regimes = np.arange(model.space.regimes)
         gains = jax.vmap(lambda k: guide.value(state._replace(regime=0 * state.regime + k)))(regimes)
         gains -= total(jnp.where(regimes[:, None] == state.regime, gains, 0))
-        surprise = (regimes[:, None] == moved.state.regime) - switch_chances(now, state.y, u, dt)
+        surprise = (regimes[:, None] == step.transition.state.regime) - switch_chances(now, state.y, u, dt)
         control_variate += total(surprise * gains)
-    control_variate = jnp.exp(-model.discount_rate * dt) * jnp.where(
+    control_variate = jnp.exp(-step.discount_rate * dt) * jnp.where(
         jnp.isfinite(control_variate), control_variate, 0
     )
-    return Leg(moved._replace(reward=moved.reward - control_variate), control_variate, u, dt, speed, tilt)
+    moved = step.transition._replace(reward=step.transition.reward - control_variate)
+    return Leg(step, moved, control_variate, u, dt, speed, tilt)

@@ -3,7 +3,6 @@
 import itertools
 import math
 import operator
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ import jax
 import numpy as np
 
 from hjbkit.dynamics.events import Event
-from hjbkit.dynamics.walk import BLOCK, Clock, Walk, advance
+from hjbkit.dynamics.walk import BLOCK, Clock, Walk, walk_on
 from hjbkit.errors import ProblemError
 from hjbkit.model.model import Model
 from hjbkit.model.probing import describe, first_fault
@@ -21,11 +20,14 @@ from hjbkit.model.space import State
 from hjbkit.problem.arguments import as_count, as_finite, as_positive
 from hjbkit.problem.problem import Problem, require_problem
 from hjbkit.problem.reading import read
-from hjbkit.runtime.arrays import Array, chunks
+from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.batching import chunks
 from hjbkit.runtime.devices import devices
 from hjbkit.runtime.threads import CORES, long_call, on_all_cores
 
 STEPS_PER_CROSSING = 600
+STEPS_PER_SWITCH = 24
+MOST_STEPS_FOR_SWITCHES = 10**5
 UNDISCOUNTED_CROSSINGS = 50
 NOTHING_LEFT = 1e-7
 OVERTIME = 10
@@ -75,23 +77,22 @@ def simulate(
     """Follow `policy` from the state or states `x0` at time `t`, asking it anew every `dt`.
 
     `policy` is `solution.policy`, which carries its stopping rule, a model function of the state, or a
-    constant. `stop(x)` is true where to stop. `duration` defaults to the horizon, or to where the
-    discount leaves nothing, or else to 50 crossings of the window.
+    constant. A control outside the set is moved to the nearest one in it. `stop(x)` is true where to stop.
+    `duration` defaults to the horizon, or to where the discount leaves nothing, or else to 50 crossings of the window.
     """
     model, t = require_problem(problem).closed_loop(policy, stop), as_finite("`t`", t)
     starts, batch, _ = read(problem.space, float(model.horizon), x0, t, regime, past_open=True)
     if not starts.y.size:
         raise ProblemError("`x0` holds no state. Give at least one.")
     paths, seed = as_count("`paths`", paths), as_count("`seed`", seed, least=0)
-    clock = _clock(model if problem.model.continuous else problem.model, t, dt, duration)
-    open_ended = duration is None and not model.has("final")
+    clock = _clock(model if problem.model.traits.continuous_controls else problem.model, t, dt, duration)
+    open_ended = duration is None and not model.traits.timed
     # Without chance all paths from a start are alike, and one is enough.
-    random = model.random or model.uses("quantile")
+    random = model.traits.random or model.traits.random_exit
     drawn = paths if random else 1
     count = len(starts.t) * drawn
-    numbers = len(starts.t) * paths * (len(starts.y) + len(model.choices) + 1)
+    numbers = len(starts.t) * paths * (len(starts.y) + model.controls.size + 1)
     capacity = max(2, min(MOST_RECORDS, MOST_RECORDED_NUMBERS // numbers)) if record else 0
-    abandoned = threading.Event()
 
     jobs = chunks(count, _lanes(count))
     copies = [jax.device_put(model, device) for device in devices()[: len(jobs)]]
@@ -102,27 +103,21 @@ def simulate(
         zero, filler = np.zeros(len(lanes)), Event.STOP.value * (np.arange(len(lanes)) >= used)
         walk = Walk(
             starts.take(lanes // drawn),
-            0 * np.asarray(model.choices) + zero,
+            np.zeros((model.controls.size, len(lanes))),
             zero,
+            zero + 1,
             filler,
             generator.random(len(lanes)),
         )
         walk, key = jax.device_put((walk, jax.random.key(generator.integers(2**63))), placed.sign.device)
         for first in itertools.count(0, BLOCK):
-            before, (walk, trail) = walk.total, advance(placed, walk, clock, first, key)
+            before, (walk, trail) = walk.total, walk_on(placed, walk, clock, first, key)
             recorder.add(first, trail, used)
-            if (
-                abandoned.is_set()
-                or _is_over(model, walk, clock)
-                or (open_ended and _has_faded(model, walk, before, clock))
-            ):
+            if _is_over(model, walk, clock) or (open_ended and _has_faded(model, walk, before, clock)):
                 break
         return jax.tree.map(lambda field: np.asarray(field)[..., :used], walk), recorder
 
-    try:
-        walks, recorders = zip(*on_all_cores(run, range(len(jobs)), max(CORES, len(copies))), strict=True)
-    finally:
-        abandoned.set()
+    walks, recorders = zip(*on_all_cores(run, range(len(jobs)), max(CORES, len(copies))), strict=True)
     walk = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *walks)
 
     def per_path(array: np.ndarray) -> np.ndarray:
@@ -150,20 +145,26 @@ def _lanes(count: int) -> int:
 
 
 def _clock(model: Model, start: float, dt: float | None, duration: float | None) -> Clock:
-    sizes, rate, left = scales(model), float(model.discount_rate), float(model.horizon) - start
+    sizes = scales(model)
+    rate = float(model.discount_rate)
+    left = float(model.horizon) - start
     if duration is not None:
-        duration = min(as_positive("`duration`", duration), left)
-    elif model.has("final"):
-        duration = left
+        expected = duration = min(as_positive("`duration`", duration), left)
+    elif model.traits.timed:
+        expected = duration = left
+    elif rate:
+        expected = -math.log(NOTHING_LEFT) / rate
+        duration = np.inf if model.traits.varying_discount else OVERTIME * expected
     else:
-        duration = (
-            -OVERTIME * math.log(NOTHING_LEFT) / rate
-            if rate
-            else UNDISCOUNTED_CROSSINGS * sizes.longest_crossing
-        )
+        expected = duration = UNDISCOUNTED_CROSSINGS * sizes.longest_crossing
     if dt is None:
-        pace = max(1 / sizes.crossing_time, rate / 2, sizes.switching_rate / 25, 1 / (duration or 1))
-        dt = 1 / (STEPS_PER_CROSSING * pace)
+        dt = 1 / (STEPS_PER_CROSSING * max(1 / sizes.crossing_time, rate / 2, 1 / (duration or 1)))
+        if (
+            sizes.switching_rate
+        ):  # the chances of the regimes are exact for any step, so long runs may cut fewer
+            dt = min(
+                dt, max(1 / (STEPS_PER_SWITCH * sizes.switching_rate), expected / MOST_STEPS_FOR_SWITCHES)
+            )
     end = float(model.horizon) if duration == left else start + duration
     return Clock(np.float64(start), np.float64(as_positive("`dt`", dt)), np.float64(end))
 
@@ -197,7 +198,7 @@ def _has_faded(model: Model, walk: Walk, total_before: Array, clock: Clock) -> b
             f"Paths are still going after {MOST_DEFAULT_STEPS:,} steps of {clock.dt:.3g}, and what is to come "
             "still counts. Give a `duration`, or a longer `dt`."
         )
-    if math.exp(-rate * elapsed) > NOTHING_LEFT:
+    if np.mean(np.where(np.asarray(walk.event) == 0, walk.discount, 0)) > NOTHING_LEFT:
         return False
     now, before = (np.nan_to_num(total, neginf=0) for total in (walk.total, total_before))
     return bool(np.abs(now - before).mean() <= 1e-5 * rate * BLOCK * clock.dt * np.abs(now).mean())

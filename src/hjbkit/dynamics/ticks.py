@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.walk import Clock, Walk, held_step
+from hjbkit.control.sets import FiniteSet
+from hjbkit.dynamics.walk import Clock, Walk, tick
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, quick_call
+from hjbkit.runtime.arrays import Array, Controls, States
+from hjbkit.runtime.compilation import quick_call
 
 AHEAD = 64
 """The most ticks in one call."""
@@ -26,15 +28,13 @@ class Ticker:
         return self._call(np.array([*row.tolist(), *action, *chance, first, count]))
 
 
-def _control(model: Model, y: Array, action: Array) -> tuple[Array, Array]:
+def _control(model: Model, y: States, action: Array) -> tuple[Controls, Array]:
     """The allowed control nearest to an action, and whether the action stops."""
-    if not model.continuous:
-        number, count = action[0].astype(int), model.choices.shape[1]
-        return model.choices[:, jnp.minimum(number, count - 1)][:, None], number >= count
-    u, (low, high) = action[: len(model.choices), None], model.bounds(y)
-    if model.control_set in ("polar", "ball"):
-        return u * jnp.minimum(1, high[-1] / jnp.linalg.norm(u)), action[-1] > 0
-    return jnp.clip(u, low, high), action[-1] > 0
+    controls = model.control_set(y)
+    if isinstance(controls, FiniteSet):
+        number = action[0].astype(int)
+        return controls.choices[:, jnp.minimum(number, controls.count - 1)][:, None], number >= controls.count
+    return controls.project(action[: controls.size, None]), action[-1] > 0
 
 
 def _ticks(settings: tuple[Model, Array, Array], numbers: Array) -> Array:
@@ -45,9 +45,9 @@ def _ticks(settings: tuple[Model, Array, Array], numbers: Array) -> Array:
         numbers[size:-4],
         numbers[-4:],
     )
-    key, rounds = jax.random.key(seed.astype(int)), parts + model.has("final")  # one more to meet the horizon
+    key, rounds = jax.random.key(seed.astype(int)), parts + model.traits.timed  # one more to meet the horizon
 
-    def tick(k: Array, carry: tuple[Walk, Array]) -> tuple[Walk, Array]:
+    def one_tick(k: Array, carry: tuple[Walk, Array]) -> tuple[Walk, Array]:
         walk, rows = carry
         clock = Clock(walk.state.t[0], dt / parts, jnp.minimum(walk.state.t[0] + dt, model.horizon))
         clock = clock._replace(end=jnp.where(clock.end > model.horizon - 1e-6 * dt, model.horizon, clock.end))
@@ -56,8 +56,8 @@ def _ticks(settings: tuple[Model, Array, Array], numbers: Array) -> Array:
             now = model.at(walk.state)
             u, stops = _control(now, walk.state.y, action)
             number = (first.astype(int) + k) * rounds + j
-            return held_step(
-                now, walk, u, stops & model.has("stop"), clock, j, jax.random.fold_in(key, number)
+            return tick(
+                now, walk, u, stops & model.traits.stopping, clock, j, jax.random.fold_in(key, number)
             )
 
         walk = jax.lax.fori_loop(0, rounds, part, walk._replace(total=jnp.zeros(1)))
@@ -67,5 +67,12 @@ def _ticks(settings: tuple[Model, Array, Array], numbers: Array) -> Array:
     state = State(
         space.confine(space.from_user(numbers[: space.dim, None])), t[None], regime[None].astype(int)
     )
-    walk = Walk(state, jnp.zeros((len(model.choices), 1)), jnp.zeros(1), jnp.zeros(1, int), quantile[None])
-    return jax.lax.fori_loop(0, count.astype(int), tick, (walk, jnp.zeros((AHEAD, size))))[1]
+    walk = Walk(
+        state,
+        jnp.zeros((model.controls.size, 1)),
+        jnp.zeros(1),
+        jnp.ones(1),
+        jnp.zeros(1, int),
+        quantile[None],
+    )
+    return jax.lax.fori_loop(0, count.astype(int), one_tick, (walk, jnp.zeros((AHEAD, size))))[1]

@@ -2,12 +2,10 @@
 
 import importlib
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hjbkit.errors import ProblemError, unknown_word
-
-if TYPE_CHECKING:
-    from hjbkit.gallery.case import Case
+lazy from hjbkit.gallery.case import Case
 
 # Each case is the function of the same name in its module. Listing them here needs no JAX.
 _CASES = {
@@ -25,6 +23,7 @@ _CASES = {
     "perpetual-put": ("stochastic", "When to exercise a put that never expires"),
     "american-put": ("stochastic", "The same put with a year to run"),
     "huggett": ("stochastic", "Saving under two income regimes and a borrowing limit"),
+    "vasicek-bond": ("stochastic", "A bond under an interest rate that moves, and is negative in places"),
     "lqg": ("any_dimension", "Linear motion, quadratic cost, correlated noise (options: dim, horizon)"),
     "log-cosh": ("any_dimension", "A manufactured cost that is not quadratic (option: dim)"),
     "cube-exit": ("any_dimension", "Leave a cube soonest; the reciprocal is a false solution (option: dim)"),

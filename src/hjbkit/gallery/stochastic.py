@@ -115,3 +115,22 @@ def huggett() -> Case:
         params={"income": np.array([0.1, 0.2]), "interest": 0.03},
     )
     return Case(problem)
+
+
+def vasicek_bond() -> Case:
+    pull, level, volatility, horizon = 0.2, 0.03, 0.02, 5.0
+
+    def value(x: Any, t: Any = 0.0, regime: int = 0) -> np.ndarray:
+        left = horizon - np.asarray(t)
+        duration = -np.expm1(-pull * left) / pull
+        long_yield = level - volatility**2 / (2 * pull**2)
+        intercept = long_yield * (duration - left) - volatility**2 * duration**2 / (4 * pull)
+        return on_states(lambda rate: np.exp(intercept - duration * rate), 1)(x)
+
+    problem = hk.Problem(
+        states=[hk.Axis("rate", -0.05, 0.15)],
+        drift=lambda x: pull * (level - x),
+        diffusion=volatility,
+        objective=hk.Maximize(final=1.0, horizon=horizon, discount_rate=lambda x: x[0]),
+    )
+    return Case(problem, value)

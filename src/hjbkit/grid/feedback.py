@@ -1,17 +1,17 @@
 """A policy table as a function of the state."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.hamiltonian import FEASIBLE, constraint_at, keep_inside, violation
+from hjbkit.dynamics.hamiltonian import constraint_at, violation
+from hjbkit.grid.mesh.interpolation import interpolate, time_slices
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.level import time_slices
 from hjbkit.model.model import Model
-from hjbkit.model.space import State, static
-from hjbkit.runtime.arrays import Array, first_largest, namespace
+from hjbkit.model.space import State
+from hjbkit.runtime.arrays import Array, namespace, static
 
 
 def rounded_up(table: np.ndarray) -> np.ndarray:
@@ -47,9 +47,9 @@ class Lookup:
         )
         if not self.interpolated:
             return nearest
-        blend = mesh.interpolate(self.table, state.y, layer)
+        blend = interpolate(mesh, self.table, state.y, layer)
         if len(self.times) > 1:
-            blend = blend + share * (mesh.interpolate(self.table, state.y, layer + regimes) - blend)
+            blend = blend + share * (interpolate(mesh, self.table, state.y, layer + regimes) - blend)
         return xp.where((xp.abs(blend - nearest) > self.jump).any(axis=0), nearest, blend)
 
 
@@ -65,15 +65,5 @@ class Shielded:
     def __call__(self, state: State) -> Array:
         model, y, u = self.model.at(state), state.y, self.lookup(state)
         constraint = constraint_at(model, y, self.crossing_time)
-        if model.continuous:
-            point = jnp.clip(model.to_box(u), *model.bounds(y))
-            return model.from_box(point if constraint is None else keep_inside(model, y, point, constraint))
-        assert constraint is not None
-
-        def likeness(choice: Array) -> Array:
-            return jnp.where(
-                violation(model, y, choice, constraint) > FEASIBLE, -jnp.inf, -sum((choice - u) ** 2)
-            )
-
-        scores = jax.vmap(likeness)(model.trials(y))
-        return jnp.where(scores.max(axis=0) > -jnp.inf, model.choices[:, first_largest(scores)], u)
+        excess = None if constraint is None else functools.partial(violation, model, y, constraint=constraint)
+        return model.control_set(y).project(u, excess)

@@ -1,26 +1,34 @@
 """The grid solver as users see it."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import psutil
 
-from hjbkit.errors import AccuracyError, ProblemError
+from hjbkit.errors import AccuracyError, ProblemError, unknown_word
+from hjbkit.grid.adapt.effort import refine_to, refine_until_accurate
 from hjbkit.grid.adapt.error import node_errors
-from hjbkit.grid.adapt.refinement import refine_to, refine_until_accurate
 from hjbkit.grid.adapt.sequence import MeshSequence
-from hjbkit.grid.schemes.selection import scheme_for
+from hjbkit.grid.given_nodes import fixed_cells, given_shares, read_nodes
+from hjbkit.grid.mesh.grading import Placement
+from hjbkit.grid.schemes.selection import SCHEMES, scheme_for
 from hjbkit.grid.tables import Tables
 from hjbkit.model.model import Model
+from hjbkit.model.probing import in_region
 from hjbkit.problem.arguments import KnownKeywords, as_count, as_positive
 from hjbkit.problem.problem import Problem
+from hjbkit.runtime.memory import default_memory
 from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
 
 MOST_STATES = 4
 DEFAULT_TOLERANCE, ROUGH = 1e-3, 2e-2
+UNPROVEN = (
+    "where both the value and `error` are infinite, no feasible path was found, but there may be one: "
+    "widen a small target, or narrow the window"
+)
 
 
 @dataclass(frozen=True)
@@ -29,14 +37,18 @@ class Grid(KnownKeywords):
 
     - `tol`: refine until `report.error` is this small, or raise `AccuracyError`.
     - `points`: use this many nodes on each axis of the window; one number, or one per axis.
-    - neither: aim for 1e-3 within a few seconds' worth of nodes, and report what was reached.
+    - `nodes`: use these very nodes on the axes that it names, and `points` on the others.
+    - none of them: aim for 1e-3 within a few seconds' worth of nodes, and report what was reached.
 
-    `memory` is the most gigabytes that a solve may take, by default half of the machine's.
+    `memory` is the most gigabytes that a solve may take, by default half of the machine's or the container's.
+    `scheme` overrides the choice between "semi-lagrangian" and "upwind".
     """
 
     tol: float | None = None
     points: int | Sequence[int] | None = None
     memory: float | None = None
+    nodes: Mapping[str, Any] | None = field(default=None, hash=False)
+    scheme: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("tol", "memory"):
@@ -45,39 +57,52 @@ class Grid(KnownKeywords):
         if self.points is not None:
             counts = tuple(as_count("`points`", count, least=3) for count in np.ravel(self.points).tolist())
             object.__setattr__(self, "points", counts if np.ndim(self.points) else counts[0])
+        if self.nodes is not None:
+            object.__setattr__(self, "nodes", read_nodes(self.nodes))
+        if self.scheme not in (None, *SCHEMES):
+            raise unknown_word("`scheme`", self.scheme, SCHEMES)
 
     def run(self, problem: Problem, model: Model) -> Solution:
         """Solve `model`, which is the problem's own or its closed loop under a policy."""
         start, space = time.perf_counter(), problem.space
         require_few_states(problem)
-        memory = self.memory * 1e9 if self.memory else psutil.virtual_memory().total / 2
-        scheme = scheme_for(model)
-        sequence = MeshSequence(scheme, self.tol or DEFAULT_TOLERANCE, memory)
-        if self.points is None:
+        memory = self.memory * 1e9 if self.memory else default_memory()
+        given = given_shares(problem, self.nodes or {})
+        cells = fixed_cells(problem, self.points, given)
+        scheme = scheme_for(model, self.scheme)
+        pins = (scheme.turnpikes.y - space.window[0]) / space.width
+        sequence = MeshSequence(scheme, self.tol or DEFAULT_TOLERANCE, memory, Placement(given, pins))
+        if cells is None:
             refine_until_accurate(sequence, insist=self.tol is not None)
         else:
-            refine_to(sequence, self._cells(problem))
+            refine_to(sequence, cells)
         _require_an_answer(model, sequence)
 
         level, found = sequence.levels[-1], sequence.found
-        tables = Tables.of(scheme.model, level, node_errors(sequence.levels, found))
+        tables = Tables.of(sequence.model, level, node_errors(sequence.levels, found))
+        sample = space.in_all_regimes(space.sample(1024))
+        infinite = tables.value(sample) == -np.inf
+        unproven = float(np.mean(infinite & (tables.error(sample) == np.inf)))
+        # The error of the few finite values says nothing of a window that is mostly unknown.
+        error = np.inf if unproven > np.mean(~infinite) else found.error
         report = Report(
             method=f"grid, {scheme.name}",
             size=level.mesh.size * space.regimes,
             points=tuple(int(part.stop - part.start) for part in level.mesh.window),
             seconds=time.perf_counter() - start,
-            error=found.error,
+            error=error,
             order=found.order,
             truncation=found.truncation,
-            infinite_share=float(np.mean(tables.value(space.in_all_regimes(space.sample(1024))) == -np.inf)),
-            undecided_share=found.undecided,
-            advice=_advice(tables) if found.error > ROUGH else "",
+            infinite_share=float(infinite.mean()),
+            undecided_share=max(found.undecided, unproven),
+            advice=UNPROVEN if unproven > ROUGH else _advice(tables) if error > ROUGH else "",
+            traits=str(model.traits),
         )
-        solution = Solution(problem, tables, report, evaluated=model.has("policy"))
-        if self.tol is not None and not found.error <= self.tol:
-            means = "these `points`" if self.points else f"{memory / 1e9:.1f} GB and a few minutes"
+        solution = Solution(problem, tables, report, evaluated=model.traits.closed_loop)
+        if self.tol is not None and not error <= self.tol:
+            means = "these `points`" if cells is not None else f"{memory / 1e9:.1f} GB and a few minutes"
             raise AccuracyError(
-                f"The estimated error is {found.error:.2g} on {report.size:,} nodes, and at the measured order of "
+                f"The estimated error is {error:.2g} on {report.size:,} nodes, and at the measured order of "
                 f"{found.order:.2g} tol={self.tol:g} is out of reach of {means}. Ask for a larger `tol`, or use "
                 "this error's `.solution`.",
                 solution,
@@ -90,15 +115,6 @@ class Grid(KnownKeywords):
                 solution,
             )
         return solution
-
-    def _cells(self, problem: Problem) -> np.ndarray:
-        space, points = problem.space, np.array(self.points, ndmin=1)
-        if len(points) not in (1, space.dim) or points.max() >= 2**31:
-            raise ProblemError(
-                f"`points` is one number, or one for each of the {space.dim} axes, and must fit in memory; "
-                f"got {self.points}."
-            )
-        return points[:, None] - ~space.faces("periodic")[0]
 
 
 def require_few_states(problem: Problem) -> None:
@@ -131,20 +147,21 @@ def _require_an_answer(model: Model, sequence: MeshSequence) -> None:
             "No path on the grid reaches the target. Check that `target(x) <= 0` holds on a region that is "
             "wider than a cell and not far from the window."
         )
-    # A lone point of rest does not make a problem feasible.
-    constrained = model.is_constrained
-    if (model.has("policy") and constrained) or np.sum(
-        level.mesh.in_window(level.at_start.values) > -np.inf
-    ) > 1:
+    constrained = model.traits.constrained
+    finite = level.at_start.values > -np.inf
+    outside = ~in_region(model, level.mesh.states(), "target") if not finite.all() else finite
+    # Neither a lone point of rest nor the target itself makes a problem feasible.
+    if (model.traits.closed_loop and constrained) or level.mesh.in_window(finite & outside).sum() > 1:
         return
     constraints = [model.space.face_name(*at[:2]) for at in np.argwhere(model.space.faces("constrain"))]
-    constraints += ["the obstacle"] * model.has("obstacle")
+    constraints += ["the obstacle"] * model.traits.obstacle
     causes = [f"breaks a constraint ({' or '.join(constraints)})"] * constrained
     causes.append(
         "runs up an endless cost" if model.discount_rate else "runs up a cost for ever, undiscounted"
     )
     raise ProblemError(
-        f"The problem has no finite value: from every state, every path {' or '.join(causes)}. "
+        f"The grid finds no finite value: from every state, every path that it can follow {' or '.join(causes)}. "
+        + "It may miss a target that is smaller than a cell. " * model.traits.target
         + "Relax the constraint, or add controls that can keep it; noise across it never can. " * constrained
         + "Against endless cost, raise `discount_rate`, or add a target or an 'exit' face that can be "
         "reached. If the payoff is infinite on a face at zero, leave that face out with scale='log'."

@@ -8,20 +8,24 @@ from typing import Any
 import jax
 import numpy as np
 
+from hjbkit.grid.adapt.error import unproven_nodes
 from hjbkit.grid.feedback import Lookup, Shielded, rounded_up
+from hjbkit.grid.mesh.differences import slopes
+from hjbkit.grid.mesh.grading import Grading
+from hjbkit.grid.mesh.interpolation import ON_NODE, Surface, interpolate, interpolate_finite, time_slices
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.level import Level, Surface, time_slices
-from hjbkit.grid.schemes.policy_table import PolicyTable
+from hjbkit.grid.schemes.level import Level, PolicyTable
 from hjbkit.grid.schemes.semi_lagrangian.lookahead import Lookahead
 from hjbkit.model.model import Model
 from hjbkit.model.probing import probe, tabulate
 from hjbkit.model.scales import scales
-from hjbkit.model.space import State
+from hjbkit.model.space import Space, State
 from hjbkit.runtime.arrays import Array, is_traced, namespace
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.representation import Variables, apply_feedback
 
 REGIONS = ["target", "obstacle"]
+VERSION_1_BEND = 0.25
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,26 @@ class Tables:
 
     @classmethod
     def of(cls, model: Model, level: Level, errors: np.ndarray) -> Tables:
-        assert level.make_policy is not None
-        mesh, table, regions = level.mesh, level.make_policy(), {}
-        if any(map(model.has, REGIONS)):
+        assert level.policy is not None
+        mesh = level.mesh
+        table = level.policy()
+        regions = {}
+        if model.traits.target or model.traits.obstacle:
             slices = [tabulate(model, REGIONS, mesh.states(t)) for t in level.times]
+            largest = float(np.finfo(np.float32).max)  # an infinite level could not be interpolated
             regions = {
-                name: np.concatenate([s[name] for s in slices]).clip(-1e300, 1e300) for name in slices[0]
+                name: np.concatenate([s[name] for s in slices]).clip(-largest, largest) for name in slices[0]
             }
-        if model.has("policy") and not level.high_order:
+        if model.traits.closed_loop and not level.high_order:
             table = table._replace(controls=np.nan_to_num(probe(model, mesh.states())["u"][:, 0]))
-        return cls(model, Surface(mesh, level.values, level.high_order), level.times, errors, regions, table)
+        in_obstacle = regions.get("obstacle", np.ones(len(errors))) <= 0
+        errors = np.where(
+            unproven_nodes(level, in_obstacle), np.inf, np.where(in_obstacle & (errors == np.inf), 0, errors)
+        )
+        surface = Surface(mesh, level.values + float(model.origin), level.high_order)
+        return cls(
+            replace(model, origin=jax.device_put(np.float64(0))), surface, level.times, errors, regions, table
+        )
 
     @property
     def mesh(self) -> TensorMesh:
@@ -74,11 +88,16 @@ class Tables:
         return self._derivative(self._rates, state) if len(self.times) > 1 else 0 * state.y[0]
 
     def error(self, state: State) -> Array:
-        """Infinite in a cell that the border of the finite values runs through."""
+        """Infinite in a cell that the border of the finite values runs through, and where no evidence backs -inf."""
         xp = namespace(*state)
         error = -self._among_finite(-self.errors, state)
-        error = xp.where(self._plain(self._certain, state) > 1 - 1e-9, error, np.inf)
-        return xp.where(self._among_finite(self.surface.values, state) == -np.inf, 0, error)
+        error = xp.where(self._plain(self._certain, state) > 1 - ON_NODE, error, np.inf)
+        in_doubt = self._plain(self._unknown, state) > ON_NODE
+        if "obstacle" in self.regions:
+            in_doubt &= self._plain(self.regions["obstacle"], state) > 0
+        return xp.where(
+            in_doubt, np.inf, xp.where(self._among_finite(self.surface.values, state) == -np.inf, 0, error)
+        )
 
     def control(self, state: State) -> Array:
         if is_traced(*state) or self._needs_model:
@@ -100,7 +119,7 @@ class Tables:
     def feedback(self) -> Any:
         model, table = self.model, self.table
         with jax.ensure_compile_time_eval():
-            if model is not None and model.has("policy"):
+            if model is not None and model.traits.closed_loop:
                 return jax.tree_util.Partial(_feedback, model)
             if model is not None and table.rivals is not None:
                 in_obstacle = self.regions.get("obstacle", 1) <= 0
@@ -134,6 +153,7 @@ class Tables:
         stored["time"] = ("time",), self.times
         stored["cells"] = ("axis",), mesh.cells[:, 0].astype(np.int32)
         stored["padding"] = ("side", "axis"), mesh.padding[..., 0].astype(np.int32)
+        stored["bend"] = (), np.array(mesh.bend, float)
         stored["high_order"] = (), np.array(self.surface.high_order, np.int8)
         stored["interpolate_control"] = (), np.array(table.interpolated, np.int8)
         return stored
@@ -143,9 +163,7 @@ class Tables:
         cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any
     ) -> Tables:
         space, sign = outline.space, outline.sign
-        mesh = TensorMesh(
-            space, stored["cells"][:, None].astype(int), stored["padding"][..., None].astype(int)
-        )
+        mesh = _stored_mesh(space, stored)
         values = sign * stored["value"].reshape(-1)
         flat = {name: array.reshape(-1, len(values)) for name, array in stored.items() if array.ndim > 2}
         stops = flat["stop"][0] > 0 if "stop" in flat else None
@@ -172,10 +190,10 @@ class Tables:
         )
 
     def _plain(self, table: np.ndarray, state: State) -> Array:
-        return self._in_time(functools.partial(self.mesh.interpolate, table), state)
+        return self._in_time(functools.partial(interpolate, self.mesh, table), state)
 
     def _among_finite(self, table: np.ndarray, state: State) -> Array:
-        return self._in_time(functools.partial(self.mesh.interpolate_finite, table), state)
+        return self._in_time(functools.partial(interpolate_finite, self.mesh, table), state)
 
     def _derivative(self, table: np.ndarray, state: State) -> Array:
         found = self._among_finite(table, state)
@@ -185,12 +203,12 @@ class Tables:
     def _needs_model(self) -> bool:
         """Whether every control must pass through the model: that of a given policy, or a shielded one."""
         model = self.model
-        if model is None or model.has("policy"):
+        if model is None or model.traits.closed_loop:
             return model is not None
         return (
             self.surface.high_order
-            and len(model.choices) > 0
-            and (model.is_constrained or model.has_moving_bounds)
+            and model.controls.size > 0
+            and (model.traits.constrained or model.traits.moving_bounds)
         )
 
     @functools.cached_property
@@ -212,12 +230,16 @@ class Tables:
         return 1.0 * ((self.surface.values > -np.inf) | (self.regions.get("obstacle", 1) <= 0))
 
     @functools.cached_property
+    def _unknown(self) -> np.ndarray:
+        return 1.0 * (self.errors == np.inf)
+
+    @functools.cached_property
     def _slopes(self) -> np.ndarray:
-        return self.mesh.slopes(self.surface.values)
+        return slopes(self.mesh, self.surface.values)
 
     @functools.cached_property
     def _curvatures(self) -> np.ndarray:
-        return np.vstack([self.mesh.slopes(slope) for slope in self._slopes])
+        return np.vstack([slopes(self.mesh, slope) for slope in self._slopes])
 
     @functools.cached_property
     def _rates(self) -> np.ndarray:
@@ -227,6 +249,21 @@ class Tables:
         return np.nan_to_num(
             np.gradient(known, self.times, axis=0, edge_order=2 if len(known) > 2 else 1), nan=-np.inf
         ).reshape(-1)
+
+
+def _stored_mesh(space: Space, stored: dict[str, np.ndarray]) -> TensorMesh:
+    cells = stored["cells"][:, None].astype(int)
+    padding = stored["padding"][..., None].astype(int)
+    nodes = []
+    for axis, log in enumerate(space.logs):
+        inner = stored[f"axis{axis}"][padding[0, axis, 0] :][1 : cells[axis, 0]]
+        shares = ((np.log(inner) if log else inner) - space.window[0, axis]) / space.width[axis]
+        nodes.append(np.concatenate([[0], shares, [1]]))
+    rounding = np.finfo(float).eps * (
+        (1 + np.abs(space.window).max(axis=0)) if any(space.logs) else np.abs(space.window).max(axis=0)
+    )
+    bend = stored["bend"].item() if "bend" in stored else VERSION_1_BEND
+    return TensorMesh(space, cells, padding, bend, Grading.of(nodes, rounding=(rounding / space.width).max()))
 
 
 def _feedback(model: Model, state: State) -> Array:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+lazy from gymnasium import spaces
 
 from hjbkit.errors import ProblemError
-from hjbkit.model.space import Space
 from hjbkit.problem.arguments import as_array
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.controls import Box, Choices
+from hjbkit.problem.space import space_of
 
 
 class Bridge:
@@ -24,9 +25,7 @@ class Bridge:
             raise ProblemError(
                 f"`observe` must be a function from an observation to a state, not {observe!r:.80}."
             )
-        from gymnasium import spaces
-
-        self.space, self.observe, self.actions = Space.of(states), observe, env.action_space
+        self.space, self.observe, self.actions = space_of(states), observe, env.action_space
         self.controls: Choices | Box
         if isinstance(self.actions, spaces.Discrete):
             self.controls = Choices(self.actions.start + np.arange(self.actions.n))

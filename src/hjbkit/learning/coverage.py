@@ -10,8 +10,7 @@ from scipy import ndimage
 
 from hjbkit.learning.frame import LABELS, Frame
 from hjbkit.learning.logs import Log
-from hjbkit.model.space import static
-from hjbkit.runtime.arrays import Array, namespace
+from hjbkit.runtime.arrays import Array, namespace, static
 
 CELLS, CONTROL_CELLS = (256, 64, 28, 16), 8
 """By the number of states in a table."""

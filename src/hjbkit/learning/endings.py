@@ -10,8 +10,8 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from hjbkit.learning.logs import Log
-from hjbkit.model.space import Space, static
-from hjbkit.runtime.arrays import Array, namespace, total
+from hjbkit.model.space import Space
+from hjbkit.runtime.arrays import Array, namespace, static, total
 
 MOST_BALLS = 24
 MOST_ENDS, MOST_LIVE = 400, 50_000

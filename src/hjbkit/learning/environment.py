@@ -19,7 +19,7 @@ from hjbkit.problem.arguments import as_array, as_positive
 from hjbkit.problem.controls import Ball
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.reading import read
-from hjbkit.runtime.arrays import float64
+from hjbkit.runtime.settings import float64
 
 STEPS_PER_CROSSING = 150
 UNBOUNDED = float(np.finfo(np.float32).max)
@@ -39,15 +39,21 @@ class Environment(gymnasium.Env):
         self.dt, rate = 1 / self.frequency, float(model.discount_rate)
         lifetime = min(5 / rate if rate else np.inf, 10 * sizes.longest_crossing)
         if duration is None:
-            duration = float(model.horizon) if model.has("final") else lifetime
+            duration = float(model.horizon) if model.traits.timed else lifetime
         self.duration = as_positive("`duration`", duration)
         self.ruin = -10 * (sizes.payoff_size or 1) * min(float(model.horizon), 1 / rate if rate else lifetime)
         """What it pays to break a constraint, or to go where the model is undefined."""
         self.observation_space, self.action_space = _observations(problem), _actions(problem)
         pace = max(1 / sizes.crossing_time, sizes.switching_rate / 10, 1 / float(model.horizon))
         parts = min(math.ceil(STEPS_PER_CROSSING * pace * self.dt), 10**5)
-        self._ticker = Ticker(replace(model, discount_rate=np.float64(0)), self.dt, parts)
-        self._observed = [*range(problem.space.dim), *[-3] * model.has("regimes"), *[-4] * model.has("final")]
+        self._ticker = Ticker(
+            replace(model.with_functions(discount_rate=None), discount_rate=np.float64(0)), self.dt, parts
+        )
+        self._observed = [
+            *range(problem.space.dim),
+            *[-3] * model.traits.switching,
+            *[-4] * model.traits.timed,
+        ]
         self._last_step = math.ceil(self.duration * self.frequency - 1e-6)
         self._row: np.ndarray | None = None
 
@@ -123,20 +129,21 @@ def _observations(problem: Problem) -> spaces.Box:
     space, model = problem.space, problem.model
     endless = np.array([np.where(space.logs, 0, -UNBOUNDED), np.full(space.dim, UNBOUNDED)])
     bounds = [*np.where(space.faces("open")[..., 0], endless, space.bounds[..., 0]).T]
-    bounds += [(0, space.regimes - 1)] * model.has("regimes") + [(0, model.horizon)] * model.has("final")
+    bounds += [(0, space.regimes - 1)] * model.traits.switching + [(0, model.horizon)] * model.traits.timed
     return spaces.Box(*np.array(bounds, float).T, dtype=np.float64)
 
 
 def _actions(problem: Problem) -> spaces.Discrete | spaces.Box:
-    model, size = problem.model, len(problem.model.choices)
-    if not model.continuous:
-        return spaces.Discrete(model.choices.shape[1] + model.has("stop"))
+    model, size = problem.model, problem.model.controls.size
+    if not model.traits.continuous_controls:
+        return spaces.Discrete(model.choices.shape[1] + model.traits.stopping)
     if isinstance(problem.controls, Ball):
         low, high = problem.controls.radius * np.array([[-1.0], [1.0]]) + np.zeros(size)
     else:
         bounds = probe(model, landmarks(model))
-        low, high = bounds["controls.low"].min(axis=(1, 2)), bounds["controls.high"].max(axis=(1, 2))
+        low, high = bounds["low"].min(axis=(1, 2)), bounds["high"].max(axis=(1, 2))
     low, high = (
-        np.append(side + np.zeros(size), [end] * model.has("stop")) for side, end in ((low, -1), (high, 1))
+        np.append(side + np.zeros(size), [end] * model.traits.stopping)
+        for side, end in ((low, -1), (high, 1))
     )
     return spaces.Box(low, high, dtype=np.float64)

@@ -16,11 +16,11 @@ from hjbkit.learning.frame import Frame, within_reach
 from hjbkit.learning.logs import Log
 from hjbkit.learning.motion import Motion, fit_motion, forecast
 from hjbkit.learning.payoffs import Payoffs, fit_payoffs
-from hjbkit.model.space import Space, static
+from hjbkit.model.space import Space
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.objective import Maximize
 from hjbkit.problem.problem import Problem
-from hjbkit.runtime.arrays import Array, first_largest, least
+from hjbkit.runtime.arrays import Array, first_largest, least, static
 
 LEAST_ROWS = 30
 PATIENCE = 0.05
@@ -101,6 +101,7 @@ class Estimate:
         return values.min(), values.max(), spread, np.clip(2 / (crossing * rate), *HAZARD)
 
     def problem(self, states: Sequence[Axis], controls: Any, discount_rate: float) -> Problem:
+        can_exit = len(self.endings.radii) or any("exit" in axis.faces for axis in states)
         return Problem(
             states=states,
             controls=controls,
@@ -109,7 +110,7 @@ class Estimate:
             target=target if len(self.endings.radii) else None,
             objective=Maximize(
                 running=running,
-                exit=exit_payoff if self.payoffs.luck is None else exit_lottery,
+                exit=(exit_payoff if self.payoffs.luck is None else exit_lottery) if can_exit else None,
                 discount_rate=discount_rate,
             ),
             params=self,

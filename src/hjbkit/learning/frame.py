@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from hjbkit.learning.logs import Log
-from hjbkit.model.space import Space, static
+from hjbkit.model.space import Space
 from hjbkit.problem.controls import Choices
-from hjbkit.runtime.arrays import Array, first_largest, namespace, total
+from hjbkit.runtime.arrays import Array, first_largest, namespace, static, total
 
 FURTHEST = 1.0
 """How many window widths past the window a transition may start and still be used."""

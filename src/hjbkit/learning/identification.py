@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hjbkit.control.sets import FEW_CONTROLS
 from hjbkit.errors import ProblemError
 from hjbkit.learning.estimate import Estimate, usable
 from hjbkit.learning.fit_report import FitReport, report_on
@@ -15,11 +16,11 @@ from hjbkit.learning.logs import Log, read_log
 from hjbkit.learning.payoffs import nearest_end
 from hjbkit.learning.regression import Design
 from hjbkit.learning.splines import Separable, shapes_for
-from hjbkit.model.space import Space
 from hjbkit.problem.axis import Axis
-from hjbkit.problem.controls import FEW_CONTROLS, Ball, Box, Choices
-from hjbkit.problem.objective import Maximize
+from hjbkit.problem.controls import Ball, Box, Choices
+from hjbkit.problem.objective import as_rate
 from hjbkit.problem.problem import Problem, require_controls, require_states
+from hjbkit.problem.space import space_of
 from hjbkit.runtime.threads import long_call
 
 MOST_STATES, MOST_CHOICES = 10, LABELS
@@ -40,19 +41,19 @@ def identify(
     `transitions` is a DataFrame or a dict of arrays, with the fields `x, u, reward, dt, next_x, terminated`.
     `reward` is the step's total. The problem maximises it, and charges for states and controls far from the log.
     """
-    rate = Maximize(discount_rate=discount_rate).rate
+    rate = as_rate(discount_rate)
     require_states(states)
     require_controls(controls)
     if len(states) > MOST_STATES:
         raise ProblemError(f"`identify` takes up to {MOST_STATES} states, not {len(states)}.")
-    log = read_log(transitions, Space.of(states), controls)
+    log = read_log(transitions, space_of(states), controls)
     return identified(states, controls, rate, log)[0]
 
 
 def identified(
     states: Sequence[Axis], controls: Any, discount_rate: float, log: Log, like: Estimate | None = None
 ) -> tuple[Identified, Estimate]:
-    space = Space.of(states)
+    space = space_of(states)
     if len(log.u) > FEW_CONTROLS or (isinstance(controls, Choices) and len(controls.values) > MOST_CHOICES):
         raise ProblemError(
             f"A model is learned for up to {FEW_CONTROLS} continuous controls or {MOST_CHOICES} choices."

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy from scipy.spatial import KDTree
 
 from hjbkit.errors import ProblemError
 from hjbkit.model.space import Space
@@ -122,8 +123,6 @@ def _controls(table: _Table, controls: Choices | Box | Ball | None, rows: int) -
 
 
 def _choices(table: _Table, name: str, u: np.ndarray, values: np.ndarray) -> np.ndarray:
-    from scipy.spatial import KDTree
-
     miss, chosen = KDTree(values).query(u.T)
     known = miss <= ROUNDING * np.abs(values).max()
     table.require(name, _by_row(u), known, f"the `Choices` are {values.squeeze().tolist()!r:.80}")

@@ -1,16 +1,17 @@
 """`make_env`, kept apart from its class so that it loads without Gymnasium."""
 
 import importlib.util
-from typing import TYPE_CHECKING
+
+lazy import gymnasium
 
 from hjbkit.errors import Error
 from hjbkit.problem.problem import Problem, require_problem
+from hjbkit.runtime.processes import is_forked
+lazy from hjbkit.learning.environment import Environment
+lazy from hjbkit.learning.remote import RemoteEnvironment
 
-if TYPE_CHECKING:
-    from hjbkit.learning.environment import Environment
 
-
-def make_env(problem: Problem, frequency: float, *, duration: float | None = None) -> Environment:
+def make_env(problem: Problem, frequency: float, *, duration: float | None = None) -> gymnasium.Env:
     """A Gymnasium environment that holds each action for 1/`frequency`, and pays the step's undiscounted total.
 
     Episodes start anywhere in the window, and are truncated after the time `duration`. Costs are paid as
@@ -18,6 +19,4 @@ def make_env(problem: Problem, frequency: float, *, duration: float | None = Non
     """
     if not importlib.util.find_spec("gymnasium"):
         raise Error("`make_env` needs Gymnasium. Install it with `pip install gymnasium`.")
-    from hjbkit.learning.environment import Environment
-
-    return Environment(require_problem(problem), frequency, duration)
+    return (RemoteEnvironment if is_forked() else Environment)(require_problem(problem), frequency, duration)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hjbkit.errors import Error, ProblemError
+from hjbkit.grid.mesh.interpolation import interpolate
 from hjbkit.grid.solver import MOST_STATES
 from hjbkit.grid.tables import Tables
 from hjbkit.learning.bridge import Bridge
@@ -22,7 +23,7 @@ from hjbkit.learning.logs import read_log
 from hjbkit.problem.arguments import as_count, as_positive
 from hjbkit.problem.axis import Axis
 from hjbkit.problem.controls import Box
-from hjbkit.problem.objective import Maximize
+from hjbkit.problem.objective import as_rate
 from hjbkit.problem.problem import require_states
 from hjbkit.runtime.arrays import is_traced
 from hjbkit.runtime.progress import log, showing_progress
@@ -96,7 +97,7 @@ def learn(
 
     `observe` maps an observation to a state. The result's `act(observation)` gives an action.
     """
-    began, rate = time.perf_counter(), Maximize(discount_rate=discount_rate).rate
+    began, rate = time.perf_counter(), as_rate(discount_rate)
     dt, steps, seed = (
         as_positive("`dt`", dt),
         as_count("`steps`", steps, LEAST_STEPS),
@@ -159,14 +160,14 @@ def _solved(
     found, estimate = identified(states, bridge.controls, rate, seen, like)
     problem, controls = found.problem, found.problem.controls
     # Held choices resolve a value's kinks far better than upwinding does.
-    if isinstance(controls, Box) and not problem.model.random:
+    if isinstance(controls, Box) and not problem.model.traits.random:
         problem = problem.replace(controls=mesh(controls.low, controls.high, FINAL_LEVELS))
-    solution = best_effort(problem, SMOOTH_POINTS if problem.model.random else FINAL_POINTS)
+    solution = best_effort(problem, SMOOTH_POINTS if problem.model.traits.random else FINAL_POINTS)
     tables, space = solution.representation, found.problem.space
     assert isinstance(tables, Tables)
     doubt = doubt_at_nodes(problem, estimate, usable(space, seen), tables)
     sample = space.in_all_regimes(space.sample(1024))
-    values, doubts = tables.value(sample), tables.mesh.interpolate(doubt, sample.y)
+    values, doubts = tables.value(sample), interpolate(tables.mesh, doubt, sample.y)
     finite = np.isfinite(values)
     scale = np.ptp(values[finite]) or np.abs(values[finite]).max() or 1
     # Looking ahead times a switch to a fraction of a cell, which is lost on an action that is held for a step.

@@ -11,7 +11,9 @@ import jax
 import numpy as np
 
 from hjbkit.learning.frame import LABELS, Frame
-from hjbkit.runtime.arrays import Array, compiled, map_lanes, namespace
+from hjbkit.runtime.arrays import Array, namespace
+from hjbkit.runtime.batching import map_lanes
+from hjbkit.runtime.compilation import compiled
 
 KNOTS = 256
 WORTH_COMPILING = 2**13

@@ -1,239 +1,227 @@
 """The normal form of a problem, which is all that solvers see.
 
-It always maximises, works in the coordinates of `Space`, and takes batches: states (d, lanes) and
-controls (m, lanes). Its numbers are pytree leaves, so changing them compiles nothing again.
+It always maximises, works in the coordinates of `Space`, and takes batches. Its numbers are pytree leaves,
+so changing them compiles nothing again.
 """
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from jaxtyping import Float
 
-from hjbkit.model.functions import ModelFunction
+from hjbkit.control.sets import BoxSet, ControlSet, FiniteSet, Samples
+from hjbkit.model.functions import Functions, ModelFunction
 from hjbkit.model.quadrature import mean_of_quantiles
-from hjbkit.model.space import Space, State, static
-from hjbkit.runtime.arrays import FEW_ROWS, Array, total
+from hjbkit.model.space import Space, State
+from hjbkit.model.traits import Traits
+from hjbkit.runtime.arrays import FEW_ROWS, Array, Controls, Flags, Reals, States, total
+
+EXACT_NODES, SAMPLING_NODES = 1024, 32
+"""For the mean of a random exit payoff: in a scheme, and along sampled paths, whose own noise is far larger."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Model:
     space: Space
-    choices: Array  # (m, count); m = 0 without controls. In a box, these are shares of its sides to try.
-    discount_rate: Array
+    functions: Functions
+    params: list[Array]
+    controls: ControlSet  # to choose from. A closed loop has one choice, which means nothing.
+    discount_rate: (
+        Array  # if that varies, its typical size, which only sets scales. Equations use `discount`.
+    )
     horizon: Array
     sign: Array
-    functions: dict[str, ModelFunction]
-    # "choices", "box", "unbounded", "ball", or "polar": a box of angles and a radius
-    control_set: str = static()
-    trial_size: Array = 1.0  # of the controls to try where a bound is infinite
-    t: Array = 0.0  # the time and the regime at which the methods answer, by lane or for all
-    regime: Array = 0
-    concave: bool = field(default=False, metadata={"static": True})  # the Hamiltonian, in the control
+    origin: Array  # the value that counts as zero
+    t: Reals  # the time and the regime at which the methods answer, by lane or for all
+    regime: Array
+    limits: ControlSet | None = None  # the set that the policy of a closed loop is held to
 
-    def has(self, name: str) -> bool:
-        return name in self.functions
-
-    def uses(self, argument: str) -> bool:
-        return any(argument in function.uses for function in self.functions.values())
-
-    @property
-    def continuous(self) -> bool:
-        return self.control_set != "choices"
-
-    @property
-    def is_steered(self) -> bool:
-        """Whether there is a control to choose."""
-        return self.continuous or self.choices.shape[1] > 1
-
-    @property
-    def polar(self) -> bool:
-        return self.control_set == "polar"
-
-    @property
-    def unbounded(self) -> bool:
-        return self.control_set == "unbounded"
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return Traits.of(self.space, self.controls, self.functions)
 
     @property
     def noises(self) -> int:
-        return self.functions["diffusion"].shape[-1] if self.has("diffusion") else 1
+        return self.functions.diffusion.shape[-1] if self.functions.diffusion else 1
 
     @property
-    def random(self) -> bool:
-        """Whether chance moves the state or the regime."""
-        return self.has("diffusion") or self.has("regimes")
-
-    @property
-    def can_exit(self) -> bool:
-        return self.has("target") or bool(self.space.faces("exit").any())
-
-    @property
-    def is_constrained(self) -> bool:
-        return self.has("obstacle") or bool(self.space.faces("constrain").any())
-
-    @property
-    def is_endless(self) -> bool:
-        return not (self.can_exit or self.has("stop") or self.has("final"))
+    def choices(self) -> Float[Array, "m count"]:
+        assert isinstance(self.controls, FiniteSet)
+        return self.controls.choices
 
     @property
     def is_large(self) -> bool:
         """Whether a step's functions take long to compile."""
-        return self.has("policy") or sum(self.functions[name].size for name in ("drift", "running")) > 100
+        return self.traits.closed_loop or self.functions.drift.size + self.functions.running.size > 100
 
-    @property
-    def has_moving_bounds(self) -> bool:
-        return any(
-            function.varies for name, function in self.functions.items() if name.startswith("controls.")
-        )
+    def is_steering(self, name: str) -> bool:
+        """Whether the control enters the function of this name."""
+        function = getattr(self.functions, name)
+        return function is not None and "u" in function.uses
 
     def at(self, state: State) -> Model:
         return replace(self, t=state.t, regime=state.regime)
 
-    def later(self, dt: Array) -> Model:
-        return replace(self, t=jnp.minimum(self.t + dt, self.horizon)) if self.has("final") else self
+    def later(self, dt: Reals) -> Model:
+        return replace(self, t=jnp.minimum(self.t + dt, self.horizon)) if self.traits.timed else self
 
-    def call(self, name: str, y: Array, u: Array = None, confined: bool = True) -> Array:
+    def call(
+        self, function: ModelFunction | None, y: States, u: Controls = None, confined: bool = True
+    ) -> Array:
         """The user's function as it was written, at the state that `y` stands for."""
+        assert function is not None
         x = self.space.to_user(self.space.confine(y) if confined else y)
-        return self.functions[name](x, u, self.t, self.regime)
+        return function(self.params, x, u, self.t, self.regime)
 
-    def drift(self, y: Array, u: Array) -> Array:
-        drift = self.call("drift", y, u) / self.space.stretch(self.space.confine(y))
-        if self.has("diffusion") and any(self.space.logs):  # Ito's term
+    def drift(self, y: States, u: Controls) -> States:
+        drift = self.call(self.functions.drift, y, u) / self.space.stretch(self.space.confine(y))
+        if self.traits.noisy and any(self.space.logs):  # Ito's term
             return drift - np.array(self.space.logs)[:, None] * self.variance(y, u) / 2
         return drift
 
-    def noise(self, y: Array, u: Array) -> Array:
-        """The move that each Brownian motion causes, (noises, d, lanes)."""
-        if not self.has("diffusion"):
+    def noise(self, y: States, u: Controls) -> Float[Array, "noises d lanes"]:
+        """The move that each Brownian motion causes."""
+        if not self.traits.noisy:
             return jnp.zeros((1, *y.shape))
-        given = self.call("diffusion", y, u)
+        given = self.call(self.functions.diffusion, y, u)
         columns = given.swapaxes(0, 1) if given.ndim == 3 else np.eye(len(y))[..., None] * given
         return columns / self.space.stretch(self.space.confine(y))
 
-    def noise_increment(self, y: Array, u: Array, increments: Array) -> Array:
-        """The move that these increments (noises, lanes) of the Brownian motions cause."""
-        if not self.has("diffusion") or len(y) <= FEW_ROWS:
+    def noise_increment(self, y: States, u: Controls, increments: Float[Array, "noises lanes"]) -> States:
+        """The move that these increments of the Brownian motions cause."""
+        if not self.traits.noisy or len(y) <= FEW_ROWS:
             return total(self.noise(y, u) * increments[:, None])
         return self._from_diffusion(
             lambda given, by: given @ by if given.ndim == 2 else given * by, y, u, increments
         )
 
-    def variance(self, y: Array, u: Array) -> Array:
+    def variance(self, y: States, u: Controls) -> States:
         """Along each axis, per unit time."""
-        if not self.has("diffusion") or len(y) <= FEW_ROWS:
+        if not self.traits.noisy or len(y) <= FEW_ROWS:
             return total(self.noise(y, u) ** 2)
         return self._from_diffusion(
             lambda given: jnp.sum(given.reshape(len(y), -1) ** 2, axis=1), y, u, power=2
         )
 
-    def exposure(self, y: Array, u: Array, slope: Array) -> Array:
-        """How much each Brownian motion moves a function with this slope, (noises, lanes)."""
-        blank = jnp.zeros((self.noises, y.shape[-1]))
-        return jax.vjp(lambda increments: self.noise_increment(y, u, increments), blank)[1](
-            slope + jnp.zeros_like(y)
-        )[0]
+    def exposure(self, y: States, u: Controls, slope: States) -> Float[Array, "noises lanes"]:
+        """How much each Brownian motion moves a function with this slope."""
+        _, pull_back = jax.vjp(
+            functools.partial(self.noise_increment, y, u), jnp.zeros((self.noises, y.shape[-1]))
+        )
+        return pull_back(slope + jnp.zeros_like(y))[0]
 
     def _from_diffusion(
-        self, condense: Callable[..., Array], y: Array, u: Array, *others: Array, power: int = 1
-    ) -> Array:
+        self, condense: Callable[..., Array], y: States, u: Controls, *others: Array, power: int = 1
+    ) -> States:
+        assert self.functions.diffusion is not None
         y = self.space.confine(y)
         arguments = self.space.to_user(y), u, self.t, self.regime
-        return (
-            self.functions["diffusion"].condensed(condense, arguments, *others)
-            / self.space.stretch(y) ** power
-        )
+        condensed = self.functions.diffusion.condensed(condense, self.params, arguments, *others)
+        return condensed / self.space.stretch(y) ** power
 
-    def switching(self, y: Array, u: Array) -> Array:
-        """The rate of switching to each other regime, (regimes, lanes)."""
-        if not self.has("regimes"):
+    def switching(self, y: States, u: Controls) -> Float[Array, "regimes lanes"]:
+        """The rate of switching to each other regime."""
+        if not self.traits.switching:
             return jnp.zeros((1, y.shape[-1]))
         own = np.arange(self.space.regimes)[:, None] == self.regime
-        return jnp.where(own, 0, sum(jnp.where(own[:, None], self.call("regimes", y, u), 0)))
+        return jnp.where(own, 0, sum(jnp.where(own[:, None], self.call(self.functions.regimes, y, u), 0)))
 
-    def running(self, y: Array, u: Array) -> Array:
-        return self.sign * self.call("running", y, u)
+    def discount(self, y: States, u: Controls) -> Reals:
+        """The discount rate: one number for all lanes, unless it varies."""
+        return (
+            self.call(self.functions.discount_rate, y, u)
+            if self.traits.varying_discount
+            else self.discount_rate
+        )
 
-    def payoff(self, name: str, y: Array, nodes: int = 1024) -> Array:
-        """The `stop` or `final` payoff, or the mean of `exit`."""
-        if not self.has(name):
-            return jnp.full(y.shape[-1], -jnp.inf)
-        if "quantile" not in self.functions[name].uses:
-            return self.sign * self.call(name, y)
+    def running(self, y: States, u: Controls) -> Reals:
+        return self.sign * self.call(self.functions.running, y, u) - self.discount(y, u) * self.origin
+
+    def exit_payoff(self, y: States, nodes: int = EXACT_NODES) -> Reals:
+        """Its mean, if it is random."""
+        if not self.traits.random_exit:
+            return self.drawn_exit(y, jnp.full(y.shape[-1], 0.5))
         return mean_of_quantiles(lambda level: self.drawn_exit(y, level + jnp.zeros(y.shape[-1])), nodes)
 
-    def drawn_exit(self, y: Array, quantile: Array) -> Array:
-        return self.sign * self.call("exit", y, quantile[None].clip(1e-16))
+    def drawn_exit(self, y: States, quantile: Reals) -> Reals:
+        return self._lump(self.functions.exit, y, quantile[None].clip(1e-16))
 
-    def level(self, region: str, y: Array) -> Array:
-        """At most zero inside the target or the obstacle."""
-        return self.call(region, y) if self.has(region) else jnp.full(y.shape[-1], jnp.inf)
+    def stop_payoff(self, y: States) -> Reals:
+        return self._lump(self.functions.stop, y)
 
-    def bounds(self, y: Array) -> tuple[Array, Array]:
-        """The box in which continuous controls are sought, each side (m, lanes)."""
-        shape = len(self.choices), y.shape[-1]
-        low, high = (jnp.broadcast_to(self.call(f"controls.{side}", y), shape) for side in ("low", "high"))
-        if self.control_set == "ball":
-            return jnp.broadcast_to(low[-1], shape), jnp.broadcast_to(high[-1], shape)
-        return low, high
+    def final_payoff(self, y: States) -> Reals:
+        return self._lump(self.functions.final, y)
 
-    def from_box(self, point: Array) -> Array:
-        """The control that a point of that box stands for."""
-        if not self.polar:
-            return point
-        *tangents, length = point
-        components = []
-        for tangent in tangents:  # of a quarter of each angle, which spares the slow sine and cosine
-            cos, sin = (1 - tangent**2) / (1 + tangent**2), 2 * tangent / (1 + tangent**2)
-            components.append(length * (cos**2 - sin**2))
-            length = length * 2 * sin * cos
-        return jnp.stack([*components, length])
+    def lumps(self, y: States, nodes: int = EXACT_NODES) -> dict[str, Reals]:
+        """The payoffs for ending that the model has."""
+        found = {
+            "exit": self.exit_payoff(y, nodes),
+            "stop": self.stop_payoff(y),
+            "final": self.final_payoff(y),
+        }
+        return {name: payoff for name, payoff in found.items() if getattr(self.functions, name)}
 
-    def to_box(self, u: Array) -> Array:
-        if not self.polar:
-            return u
-        tails = [jnp.sqrt(sum(u[k:] ** 2)) for k in range(len(u) - 1)] + [u[-1]]
-        return jnp.stack([*jnp.tan(jnp.arctan2(jnp.stack(tails[1:]), u[:-1]) / 4), tails[0]])
+    def _lump(self, function: ModelFunction | None, y: States, quantile: Array = None) -> Reals:
+        if function is None:
+            return jnp.full(y.shape[-1], -jnp.inf)
+        return self.sign * self.call(function, y, quantile) - self.origin
 
-    def trials(self, y: Array) -> Array:
-        """Controls to try at each state, (count, m, lanes): all choices, or some inside the box."""
-        shares = jnp.broadcast_to(self.choices.T[..., None], (*self.choices.T.shape, y.shape[-1]))
-        if not self.continuous:
-            return jax.vmap(self.control, (None, 0))(y, shares)
-        low, high = self.bounds(y)
-        if self.control_set == "ball":
-            spots = 2 * shares - 1
-            return high * spots / jnp.maximum(jnp.linalg.norm(spots, axis=1, keepdims=True), 1)
-        odds = self.trial_size * shares / (1 - shares)
-        open_below = jnp.where(
-            jnp.isfinite(high), high - odds, self.trial_size * jnp.log(shares / (1 - shares))
+    def target_level(self, y: States) -> Reals:
+        """At most zero inside the target."""
+        return self.call(self.functions.target, y) if self.traits.target else jnp.full(y.shape[-1], jnp.inf)
+
+    def obstacle_level(self, y: States) -> Reals:
+        return (
+            self.call(self.functions.obstacle, y) if self.traits.obstacle else jnp.full(y.shape[-1], jnp.inf)
         )
-        open_above = jnp.where(jnp.isfinite(high), low + shares * (high - low), low + odds)
-        return jax.vmap(self.from_box)(jnp.where(jnp.isfinite(low), open_above, open_below))
 
-    def control(self, y: Array, u: Array) -> Array:
+    def control_set(self, y: States) -> ControlSet:
+        """The controls that are allowed at these states."""
+        return self._placed(self.controls, y)
+
+    def _placed(self, controls: ControlSet, y: States) -> ControlSet:
+        if not isinstance(controls, BoxSet):
+            return controls
+        return replace(controls, low=self.call(self.functions.low, y), high=self.call(self.functions.high, y))
+
+    def trials(self, y: States) -> Samples:
+        """Controls to try at each state: all choices, some of a continuous set, or that of the given policy."""
+        return self.feedback(y)[None] if self.traits.closed_loop else self.control_set(y).sample(y.shape[-1])
+
+    def control(self, y: States, u: Controls) -> Controls:
         """The control that is applied: `u`, or what the policy under evaluation says."""
-        return self.feedback(y) if self.has("policy") else u
+        return self.feedback(y) if self.traits.closed_loop else u
 
-    def feedback(self, y: Array) -> Array:
-        return self.call("policy", y).reshape(len(self.choices), y.shape[-1])
+    def feedback(self, y: States) -> Controls:
+        """The allowed control nearest to what the given policy asks for."""
+        u = self.call(self.functions.policy, y).reshape(self.controls.size, y.shape[-1])
+        return u if self.limits is None else self._placed(self.limits, y).project(u)
 
-    def with_functions(self, functions: dict[str, ModelFunction]) -> Model:
-        return replace(self, functions=self.functions | functions)
+    def is_stopped(self, y: States) -> Flags:
+        """By the given rule."""
+        if not self.traits.stop_rule:
+            return jnp.zeros(y.shape[-1], bool)
+        return self.call(self.functions.stop_rule, y).reshape(-1) > 0
 
-    def with_choices(self, choices: Array) -> Model:
-        functions = {name: f for name, f in self.functions.items() if not name.startswith("controls.")}
-        return replace(self, choices=choices, functions=functions, control_set="choices")
+    def with_functions(self, **functions: ModelFunction | None) -> Model:
+        return replace(self, functions=replace(self.functions, **functions))  # type: ignore[arg-type]
 
-    def following(self, rules: dict[str, ModelFunction]) -> Model:
-        """The closed loop under a "policy" and perhaps a "stop rule", in which nothing is left to choose."""
-        closed = self.with_choices(self.choices[:, :1]).with_functions(rules)
-        if "stop rule" not in rules:
-            closed.functions.pop("stop", None)
-        return closed
+    def with_choices(self, choices: Float[Array, "m count"]) -> Model:
+        return replace(self, controls=FiniteSet(choices))
 
-    def within(self, walls: Array) -> Model:
+    def following(self, policy: ModelFunction, stop_rule: ModelFunction | None) -> Model:
+        """The closed loop, in which nothing is left to choose. Without a rule, it never stops."""
+        closed = self.with_functions(
+            policy=policy, stop_rule=stop_rule, stop=stop_rule and self.functions.stop
+        )
+        limits = self.controls if self.controls.size else None
+        return replace(closed, controls=FiniteSet(np.zeros((self.controls.size, 1))), limits=limits)
+
+    def within(self, walls: Float[Array, "2 d 1"]) -> Model:
         """The model with walls set past its open faces."""
         return replace(self, space=replace(self.space, walls=walls))

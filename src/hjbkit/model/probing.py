@@ -8,48 +8,54 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.errors import ProblemError
+from hjbkit.model.functions import label
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import FEW_ROWS, Array, compiled, map_lanes
-
-PAYOFFS = ("running", "exit", "stop", "final")
+from hjbkit.runtime.arrays import FEW_ROWS, Array, Controls
+from hjbkit.runtime.batching import map_lanes
+from hjbkit.runtime.compilation import compiled
 
 
 @compiled
 def _outputs(model: Model, state: State) -> dict[str, Array]:
-    model, y = model.at(state), state.y
+    model = model.at(state)
+    y = state.y
 
-    def results(u: Array) -> dict[str, Array]:
-        found = {name: model.call(name, y, u) for name in model.functions if name not in ("exit", "policy")}
-        if model.has("diffusion") and len(y) > FEW_ROWS:  # the matrix is large, so two summaries stand for it
+    def results(u: Controls) -> dict[str, Array]:
+        functions = model.functions.present()
+        found = {name: model.call(functions[name], y, u) for name in functions.keys() - {"exit", "policy"}}
+        if model.traits.noisy and len(y) > FEW_ROWS:  # the matrix is large, so two summaries stand for it
             increments = jnp.cos(jnp.arange(model.noises))[:, None] + 0 * y[0]
             found["diffusion"] = jnp.sqrt(model.variance(y, u)) * model.space.stretch(y)
             found["diffusion"] *= jnp.where(model.noise_increment(y, u, increments) < 0, -1, 1)
-        found |= {"exit": model.sign * model.payoff("exit", y), "u": u}
+        found |= {"exit": model.sign * (model.exit_payoff(y) + model.origin), "u": u}
         return {name: result.reshape(-1, y.shape[-1]).astype(float) for name, result in found.items()}
 
     return jax.vmap(results, out_axes=1)(model.trials(y))
 
 
 def probe(model: Model, state: State) -> dict[str, np.ndarray]:
-    """Each function's results under each trial control "u", (entries, controls, lanes)."""
+    """The results of each function as it was written, under each trial control "u": (entries, controls, lanes)."""
     return map_lanes(functools.partial(_outputs, model), state, lanes=512)
 
 
 @functools.partial(compiled, static_argnums=1)
 def _uncontrolled(model: Model, names: tuple[str, ...], state: State) -> Array:
     model = model.at(state)
-    return jnp.stack(
-        [
-            model.payoff(n, state.y) if n in PAYOFFS else model.call(n, state.y).reshape(-1).astype(float)
-            for n in names
-        ]
-    )
+    methods = {
+        "exit": model.exit_payoff,
+        "stop": model.stop_payoff,
+        "final": model.final_payoff,
+        "target": model.target_level,
+        "obstacle": model.obstacle_level,
+        "stop_rule": model.is_stopped,
+    }
+    return jnp.stack([methods[name](state.y).astype(float) for name in names])
 
 
 def tabulate(model: Model, names: list[str], state: State) -> dict[str, np.ndarray]:
     """Those of the named regions and payoffs that the model has, with payoffs in the normal sign."""
-    present = tuple(filter(model.has, names))
+    present = tuple(name for name in names if getattr(model.functions, name))
     rows = map_lanes(functools.partial(_uncontrolled, model, present), state, lanes=4096) if present else []
     return dict(zip(present, rows, strict=True))
 
@@ -70,14 +76,14 @@ def _faults(model: Model, y: np.ndarray, outputs: dict[str, np.ndarray]) -> dict
         needed = ((arrived | on_exit) if name == "exit" else ~arrived) & ~blocked
         if name in ("target", "obstacle"):
             found[name] = np.isnan(output[0])
-        elif name.startswith("controls."):
+        elif name in ("low", "high"):
             found[name] = np.isnan(output).any(axis=0) & needed
         elif name in ("running", "exit", "stop"):  # these may be infinitely bad
             found[name] = ~(float(model.sign) * output[0] < np.inf) & needed
-        elif name != "u" or model.has("policy"):
+        elif name != "u" or model.traits.closed_loop:
             found[name] = ~np.isfinite(output).all(axis=0) & needed
-    if model.continuous:
-        found["controls.high"] |= (outputs["controls.low"] > outputs["controls.high"]).any(axis=0) & ~blocked
+    if model.functions.low:
+        found["high"] |= (outputs["low"] > outputs["high"]).any(axis=0) & ~blocked
     return found
 
 
@@ -96,19 +102,20 @@ def first_fault(model: Model, state: State) -> str | None:
 def _first_fault(model: Model, state: State, outputs: dict[str, np.ndarray]) -> str | None:
     faults = _faults(model, state.y, outputs)
     # A fault in the control comes first, since it spoils whatever reads the control.
-    for name in sorted(faults, key=lambda name: not name.startswith(("u", "controls."))):
+    for name in sorted(faults, key=lambda name: name not in ("u", "low", "high")):
         if faults[name].any():
             trial, lane = np.argwhere(faults[name])[0]
             result = "NaN" if np.isnan(outputs[name][:, trial, lane]).any() else "an unusable value"
-            chosen = name != "u" and "u" in model.functions[name].uses
+            chosen = name != "u" and model.is_steering(name)
             control = f" with u={outputs['u'][:, trial, lane].squeeze().round(6).tolist()}" if chosen else ""
-            return f"`{'policy' if name == 'u' else name}` returns {result} at {describe(model, state, lane)}{control}"
+            culprit = "policy" if name == "u" else label(name)
+            return f"`{culprit}` returns {result} at {describe(model, state, lane)}{control}"
     return None
 
 
 def describe(model: Model, state: State, lane: int) -> str:
-    time = f", t={state.t[lane]:.6g}" if model.uses("t") else ""
-    regime = f", regime={state.regime[lane]}" if model.has("regimes") else ""
+    time = f", t={state.t[lane]:.6g}" if model.traits.time_varying else ""
+    regime = f", regime={state.regime[lane]}" if model.traits.switching else ""
     return model.space.describe(state.y[:, lane]) + time + regime
 
 
@@ -116,8 +123,8 @@ def require_defined(model: Model, state: State) -> None:
     if not state.y.size:
         return
     outputs = probe(model, state)
-    if model.continuous:
-        low, high = np.broadcast_arrays(outputs["controls.low"][:, 0], outputs["controls.high"][:, 0])
+    if model.functions.low:
+        low, high = np.broadcast_arrays(outputs["low"][:, 0], outputs["high"][:, 0])
         for k, lane in np.argwhere((low > high) | (low == np.inf) | (high == -np.inf))[:1]:
             raise ProblemError(
                 f"The bounds of `Box` are reversed at {describe(model, state, lane)}: low={low[k, lane]:g} must "
@@ -128,7 +135,7 @@ def require_defined(model: Model, state: State) -> None:
         if fault.startswith("`final` returns an unusable"):
             cure = "It must be finite: use a penalty for a state that the process must not end in"
         raise ProblemError(f"{fault}. {cure}.")
-    if model.has("regimes"):
+    if model.traits.switching:
         _require_generator(model, state, outputs["regimes"])
 
 
@@ -150,7 +157,7 @@ def _require_generator(model: Model, state: State, entries: np.ndarray) -> None:
 def scattered(model: Model, y: np.ndarray) -> State:
     """The states `y` in every regime, at times spread over the horizon."""
     state = model.space.in_all_regimes(y)
-    span = float(model.horizon) if model.has("final") else 0.0
+    span = float(model.horizon) if model.traits.timed else 0.0
     return state._replace(t=span * (np.arange(len(state.t)) * 0.6180339887 % 1))
 
 
@@ -163,3 +170,10 @@ def landmarks(model: Model) -> State:
         on_faces.append(spread[:, :6].copy())
         on_faces[-1][axis] = window[side, axis]
     return scattered(model, np.hstack([window.mean(axis=0), spread, *on_faces, *window]))
+
+
+class Undefined(Exception):
+    """The model gives no usable result at these states."""
+
+    def __init__(self, states: State) -> None:
+        self.states = states

@@ -13,25 +13,20 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from hjbkit.model.space import static
-from hjbkit.runtime.arrays import Array, compiled
+from hjbkit.runtime.arrays import Array, is_traced, static
+from hjbkit.runtime.compilation import compiled
 
 MOST_LIFTED = 64
 QUICK_POWERS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3)
+RULE_DEPTH = 2
+"""The highest derivative that is taken of a model function."""
 
 
 class Program:
     def __init__(self, jaxpr: Any) -> None:
-        self.jaxpr = jaxpr
-        self._key = _structure(jaxpr)
+        self.jaxpr = jaxpr.with_consts([])  # they become its first inputs
+        self._key = _structure(self.jaxpr, RULE_DEPTH)
         self._hash = hash(self._key)
-
-    def reads(self, argument: int) -> bool:
-        """Counted from the end, as newer JAX puts the constants first."""
-        wanted, jaxpr = self.jaxpr.invars[argument], self.jaxpr
-        return any(
-            atom is wanted for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for atom in atoms
-        )
 
     def __hash__(self) -> int:
         return self._hash
@@ -43,25 +38,18 @@ class Program:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Frozen:
-    closed_over: list[Array]
     numbers: list[Array]
     program: Program = static()
 
     def __call__(self, *arguments: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.closed_over, *self.numbers, *arguments)
+        return jax.core.eval_jaxpr(self.program.jaxpr, self.numbers, *arguments)
 
 
-def freeze(function: Callable[..., list[Array]], numbers: Any, *examples: Array) -> Frozen:
-    """Trace `function(numbers, *examples)`; `numbers` is a pytree that may change without recompiling."""
+def freeze(function: Callable[..., list[Array]], numbers: list[Array], *examples: Any) -> Frozen:
+    """Trace `function(numbers, *examples)`. The result takes the leaves of the examples."""
     traced = jax.make_jaxpr(function)(numbers, *examples)
-    jaxpr, written = _without_numbers(traced.jaxpr)
-    closed_over, program = (
-        jax.device_put([np.array(each) for each in (*traced.consts, *written)]),
-        Program(jaxpr),
-    )
-    leaves = jax.tree.leaves(numbers)
-    read = [leaf if program.reads(k) else None for k, leaf in enumerate(leaves, -len(leaves) - len(examples))]
-    return Frozen(closed_over, jax.device_put(read), program)
+    jaxpr, written = _without_numbers(traced.with_consts([]))
+    return Frozen([np.array(each) for each in (*written, *traced.consts, *numbers)], Program(jaxpr))
 
 
 def _without_numbers(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -82,7 +70,8 @@ def _without_numbers(jaxpr: Any) -> tuple[Any, list[Any]]:
         for eqn in jaxpr.eqns
     ]
     results = [lift(atom) for atom in jaxpr.outvars]
-    return jaxpr.replace(constvars=[*jaxpr.constvars, *lifted], eqns=equations, outvars=results), [
+    inputs = [*lifted, *jaxpr.invars]
+    return core.Jaxpr([], inputs, results, equations, jaxpr.effects, jaxpr.debug_info.with_unknown_names()), [
         *lifted.values()
     ]
 
@@ -97,7 +86,7 @@ def reusing_code(function: Callable[..., Any]) -> Callable[..., Any]:
         with lock:
             if (key := (tree, *map(np.shape, leaves))) not in traces:
                 traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-                frozen = Frozen(jax.device_put(traced.consts), [], Program(traced.jaxpr))
+                frozen = Frozen(jax.device_put(traced.consts), Program(traced))
                 traces[key] = frozen, jax.tree.structure(results)
         frozen, layout = traces[key]
         return layout.unflatten(_run(frozen, *leaves))
@@ -108,42 +97,45 @@ def reusing_code(function: Callable[..., Any]) -> Callable[..., Any]:
 _run = compiled(Frozen.__call__)
 
 
-def _structure(jaxpr: Any) -> Hashable:
+def _structure(jaxpr: Any, depth: int) -> Hashable:
+    """All that decides what the program and its derivatives up to the order `depth` compute."""
     order: dict[Any, int] = {}
 
     def name(atom: Any) -> Hashable:
         if isinstance(atom, core.Literal):
-            return _contents(atom.val)
+            return _contents(atom.val, depth)
         return order.setdefault(atom, len(order)), atom.aval
 
     def names(atoms: Any) -> Hashable:
         return tuple(map(name, atoms))
 
-    inputs = names([*jaxpr.constvars, *jaxpr.invars])
+    inputs = names(jaxpr.all_invars)
     operations = tuple(
-        (eqn.primitive, names(eqn.invars), names(eqn.outvars), _contents(_settings(eqn)))
-        for eqn in jaxpr.eqns
+        (eqn.primitive, names(eqn.invars), names(eqn.outvars), _settings(eqn, depth)) for eqn in jaxpr.eqns
     )
-    return inputs, operations, names(jaxpr.outvars)
+    return inputs, operations, names(jaxpr.outvars), _contents(jaxpr.consts, depth)
 
 
-def _settings(eqn: Any) -> list[tuple[str, Any]]:
-    """A custom derivative rule is made anew on every trace, so the function that it belongs to stands for it."""
-    if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
-        return [
-            (name, value) for name, value in eqn.params.items() if "jaxpr" in type(value).__name__.lower()
-        ]
-    return list(eqn.params.items())
+def _settings(eqn: Any, depth: int) -> Hashable:
+    """A `custom_jvp` rule is traced now, which also keeps later changes to its globals from reaching it.
+
+    A `custom_vjp` rule stays an object that is new on every trace, so its program equals no other.
+    """
+    settings = dict(eqn.params)
+    rule = settings.pop("jvp_jaxpr_fun", None)
+    derivative = None
+    if rule is not None and depth:
+        inputs = len(eqn.invars) - settings["num_consts"]
+        derivative = _contents(rule.call_wrapped(*[False] * inputs), depth - 1)
+    return _contents(list(settings.items()), depth), derivative
 
 
-def _contents(value: Any) -> Hashable:
-    if isinstance(value, core.ClosedJaxpr):
-        return _structure(value.jaxpr), _contents(value.consts)
+def _contents(value: Any, depth: int) -> Hashable:
     if isinstance(value, core.Jaxpr):
-        return _structure(value)
+        return _structure(value, depth)
     if isinstance(value, tuple | list):
-        return tuple(map(_contents, value))
-    if hasattr(value, "__array__") and not isinstance(value, type):
+        return tuple(_contents(each, depth) for each in value)
+    if hasattr(value, "__array__") and not isinstance(value, type) and not is_traced(value):
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
-    return value
+    return id(value) if is_traced(value) else value

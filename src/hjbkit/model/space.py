@@ -1,15 +1,13 @@
 """The state space in the solvers' coordinates: y = x on linear axes and y = ln x on log axes."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from hjbkit.problem.axis import Axis
-from hjbkit.runtime.arrays import Array, is_traced, namespace, spread_points
+from hjbkit.runtime.arrays import Array, Reals, States, is_traced, namespace, spread_points, static
 
 
 def _frozen(array: Array) -> Array:
@@ -28,20 +26,15 @@ def _faces(ends: tuple[tuple[str, str], ...], kind: str) -> np.ndarray:
     return found
 
 
-def static() -> Any:
-    """Marks a field of a pytree whose change means a new compilation."""
-    return field(metadata={"static": True})
-
-
 class State(NamedTuple):
     """A batch of states with their times and regimes."""
 
-    y: Array  # (d, lanes)
-    t: Array  # (lanes,)
-    regime: Array  # (lanes,)
+    y: States
+    t: Reals
+    regime: Reals
 
     @classmethod
-    def of(cls, y: Array, t: Array = 0.0, regime: Array = 0) -> State:
+    def of(cls, y: States, t: Array = 0.0, regime: Array = 0) -> State:
         xp = namespace(y, t, regime)
         return cls(y, xp.full(y.shape[-1], t, dtype=float), xp.full(y.shape[-1], regime, dtype=int))
 
@@ -60,24 +53,6 @@ class Space:
     logs: tuple[bool, ...] = static()
     regimes: int = static()
 
-    @classmethod
-    def of(cls, axes: Sequence[Axis], regimes: int = 1) -> Space:
-        bounds = [np.log([a.low, a.high]) if a.scale == "log" else [a.low, a.high] for a in axes]
-        given = np.array([[a.low, a.high] for a in axes]).T[..., None]
-        window = np.array(bounds).T[..., None]
-        ends = tuple(axis.faces for axis in axes)
-        endless = np.isin(ends, ["open", "periodic"]).T[..., None]
-        walls = np.where(endless, np.array([-np.inf, np.inf])[:, None, None], window)
-        return cls(
-            window,
-            given,
-            walls,
-            tuple(a.name for a in axes),
-            ends,
-            tuple(a.scale == "log" for a in axes),
-            regimes,
-        )
-
     @property
     def dim(self) -> int:
         return len(self.ends)
@@ -94,7 +69,7 @@ class Space:
     def face_name(self, side: int, axis: int) -> str:
         return f"the {('low', 'high')[side]} face of axis {self.names[axis]!r}"
 
-    def to_user(self, y: Array) -> Array:
+    def to_user(self, y: States) -> Array:
         if not any(self.logs):
             return y
         # exp(log(b)) is not always b, and a payoff may ask whether the state is on a face.
@@ -108,7 +83,7 @@ class Space:
             xp = namespace(x)
             return self._on_log_axes(lambda row: xp.log(xp.maximum(row, 0)), x)
 
-    def stretch(self, y: Array) -> Array:
+    def stretch(self, y: States) -> Array:
         """dx/dy along each axis."""
         return namespace(y).where(np.array(self.logs)[:, None], self.to_user(y), 1) if any(self.logs) else 1
 
@@ -118,7 +93,7 @@ class Space:
         mapped = [function(row) if log else row for row, log in zip(rows, self.logs, strict=True)]
         return namespace(rows).stack(mapped)
 
-    def confine(self, y: Array) -> Array:
+    def confine(self, y: States) -> Array:
         """The state that `y` stands for: angles wrapped, and nothing past a wall."""
         xp, window, walls = namespace(y), _at_hand(self.window), _at_hand(self.walls)
         periodic = self.faces("periodic")[0]
@@ -126,7 +101,7 @@ class Space:
             y = xp.where(periodic, y - self.width * xp.floor((y - window[0]) / self.width), y)
         return xp.clip(y, walls[0], walls[1])
 
-    def holds(self, y: Array) -> Array:
+    def holds(self, y: States) -> Array:
         """Whether each state is in the window."""
         return ((y >= self.window[0]) & (y <= self.window[1])).all(axis=0)
 
@@ -143,7 +118,7 @@ class Space:
     def in_all_regimes(self, y: np.ndarray, t: float = 0.0) -> State:
         return State.of(np.tile(y, self.regimes), t, np.repeat(np.arange(self.regimes), y.shape[1]))
 
-    def describe(self, y: Array) -> str:
+    def describe(self, y: States) -> str:
         """One state, (d,), in the user's words."""
         x = self.to_user(np.asarray(y))
         return ", ".join(f"{name}={value:.6g}" for name, value in zip(self.names, x, strict=True))

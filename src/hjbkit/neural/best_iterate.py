@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from hjbkit.dynamics.integrators.heun import has_failed
+from hjbkit.dynamics.events import has_failed
 from hjbkit.model.probing import scattered
 from hjbkit.neural.critic import Critic
 from hjbkit.runtime.arrays import Array

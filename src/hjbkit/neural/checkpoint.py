@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from hjbkit.errors import ProblemError
-from hjbkit.model.probing import probe, scattered
 from hjbkit.neural.training import Progress, Training
 from hjbkit.solution import files
-from hjbkit.solution.outline import agree
+from hjbkit.solution.outline import agree, fingerprint
 
 KIND = "checkpoint"
 PAUSE = 50
@@ -23,7 +22,7 @@ class Checkpoint:
         self.path, self.training, self.due = path, training, 0.0
         self.unwritten: Progress | None = None
         model, weights = training.blank.model, training.blank.weights
-        outputs = probe(model, scattered(model, model.space.sample(32)))
+        outputs = fingerprint(model, model.space.sample(32))
         numbers = [
             *map(int, str(training.seed)),
             model.discount_rate,
@@ -42,12 +41,13 @@ class Checkpoint:
         if not self.path.exists():
             self.keep(start)  # a path that cannot be written fails now, not after the work
             return start
-        kind, _, arrays = files.read_file(self.path)
+        kind, description, arrays = files.read_file(self.path)
         leaves, structure = jax.tree.flatten(start)
         stored = [arrays.get(f"part{k}", np.zeros(0)) for k in range(len(leaves))]
         fits = all(part.size == np.size(leaf) for part, leaf in zip(stored, leaves, strict=True))
         if not (
             kind == KIND
+            and description.get("parts", _names(start)) == _names(start)
             and fits
             and agree(arrays["fingerprint"], self.fingerprint)
             and np.allclose(arrays["signature"], self.signature, rtol=1e-3, atol=1e-4)
@@ -67,7 +67,10 @@ class Checkpoint:
             named |= {"fingerprint": self.fingerprint, "signature": self.signature}
             flat = {name: np.asarray(part, float).ravel() for name, part in named.items() if np.size(part)}
             files.write_file(
-                self.path, KIND, {}, {name: ((f"{name}_entry",), part) for name, part in flat.items()}
+                self.path,
+                KIND,
+                {"parts": _names(progress)},
+                {name: ((f"{name}_entry",), part) for name, part in flat.items()},
             )
             self.due, self.unwritten = (
                 began + PAUSE * (time.perf_counter() - began) * bool(schedule.rounds),
@@ -79,3 +82,8 @@ def _like(leaf: Any, stored: np.ndarray) -> Any:
     if type(leaf) in (bool, int, float):
         return type(leaf)(stored.item())
     return stored.reshape(np.shape(leaf)).astype(np.asarray(leaf).dtype)[()]
+
+
+def _names(progress: Progress) -> list[str]:
+    """The parts are stored by position, so a file with other names is refused. Version 1 has these, unnamed."""
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(progress)]

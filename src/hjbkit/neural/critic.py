@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.cliffs import clear_of_cliffs
 from hjbkit.dynamics.guided import paces
+from hjbkit.dynamics.rollout.cliffs import clear_of_cliffs
+from hjbkit.dynamics.rollout.endgame import has_endgame, with_endgame
 from hjbkit.errors import ProblemError
 from hjbkit.model.model import Model
 from hjbkit.model.space import Space, State
-from hjbkit.neural.endgame import has_endgame, with_endgame
 from hjbkit.neural.inputs import count_inputs, network_inputs
 from hjbkit.neural.skeleton import Skeleton
 from hjbkit.neural.units import Units
-from hjbkit.runtime.arrays import Array, float64, total
+from hjbkit.runtime.arrays import Array, Controls, total
+from hjbkit.runtime.settings import float64
 from hjbkit.solution.residual import Jet, going_on, greedy
 from hjbkit.solution.smooth import Smooth, query
 
@@ -50,7 +51,9 @@ class Critic(Smooth):
     @property
     def has_free_level(self) -> bool:
         """Whether only the discount, or rest, ties down a constant added to the value."""
-        return bool(self.model.is_endless and self.units.bend < 1)
+        return bool(
+            self.model.traits.endless and not self.model.traits.varying_discount and self.units.bend < 1
+        )
 
     @query
     def value(self, state: State) -> Array:
@@ -70,18 +73,21 @@ class Critic(Smooth):
         u = clear_of_cliffs(
             model, self.smooth_value, state, self.greedy(state), 0.15 * units.foresight * units.time_scale
         )
-        return with_endgame(model, state, u, self.smooth_value(state), units) if has_endgame(model) else u
+        if not has_endgame(model):
+            return u
+        reach = units.foresight * units.time_scale
+        return with_endgame(model, state, u, self.smooth_value(state), reach, units.time_scale, units.scale)
 
     def greedy(self, state: State) -> Array:
         model, limit = self.model.at(state), self.units.pace_limit
         jet = Jet.for_choosing(model, self, state)
         stiffness = self.local_scale(jet.value) * limit
 
-        def drag(u: Array) -> Array:
+        def drag(u: Controls) -> Array:
             """Where the network is wrong, the Hamiltonian need not have a maximum."""
             return stiffness * total(jnp.maximum(paces(model, state.y, u) / limit - 1, 0) ** 2)
 
-        return greedy(model, state, jet, self.units.time_scale, drag if model.unbounded else None)
+        return greedy(model, state, jet, self.units.time_scale, drag if not model.controls.bounded else None)
 
     @query
     def stops(self, state: State) -> Array:
@@ -90,13 +96,13 @@ class Critic(Smooth):
         Comparing the value with the payoff alone would leave the decision to the network's error.
         """
         model = self.model.at(state)
-        if model.has("stop rule"):
-            return model.call("stop rule", state.y).reshape(-1) > 0
-        if not model.has("stop"):
+        if model.traits.stop_rule:
+            return model.is_stopped(state.y)
+        if not model.traits.stopping:
             return state.t < 0
         jet = Jet.of(model, self, state)
         waiting = going_on(model, state.y, self.control(state), jet, self.rate(state))
-        return model.payoff("stop", state.y) - jet.value >= PATIENCE * self.units.time_scale * waiting
+        return model.stop_payoff(state.y) - jet.value >= PATIENCE * self.units.time_scale * waiting
 
     @float64
     def signature(self) -> np.ndarray:

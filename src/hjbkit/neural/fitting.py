@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.soap import soap
 from hjbkit.neural.targets import TrainingTargets
-from hjbkit.runtime.arrays import Array, hot_loop, total
+from hjbkit.runtime.arrays import Array, total
+from hjbkit.runtime.compilation import hot_loop
 from hjbkit.runtime.devices import spread
 
 BATCHES = 16
@@ -26,7 +27,7 @@ a stalled path shows, or a few such paths drag down all around them.
 
 def loss(critic: Critic, targets: TrainingTargets) -> Array:
     outlier: Array = NOISY_OUTLIER
-    if not critic.model.random:
+    if not critic.model.traits.random:
         impatience = jnp.where(jnp.isfinite(targets.impatience), targets.impatience, 0) / critic.local_scale(
             targets.believed
         )

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from hjbkit.errors import ConvergenceError, ProblemError
-from hjbkit.model.model import Model
+from hjbkit.model.model import SAMPLING_NODES, Model
 from hjbkit.model.scales import scales
 from hjbkit.model.space import State
 from hjbkit.neural.critic import Critic
@@ -85,7 +85,7 @@ class ResidualGradient(KnownKeywords):
 
     def blank(self, model: Model, random: np.random.Generator) -> Critic:
         """The first network, on the raw states. The paper gives none; here each sigmoid turns inside the window."""
-        space, timed, guess = model.space, model.has("final"), Units.guess(model, scales(model))
+        space, timed, guess = model.space, model.traits.timed, Units.guess(model, scales(model))
         extra, angles = count_inputs(space, timed) - space.dim, space.faces("periodic")[0, :, 0]
         low, high = (
             np.append(np.where(angles, side, face[:, 0]), [side] * extra)
@@ -129,21 +129,24 @@ def squared_residual(critic: Critic, state: State) -> Array:
     fixed = jax.lax.stop_gradient(critic)  # the best control's own change adds nothing
     jet, u = Jet.of(model, critic, state), fixed.greedy(state)
     error = going_on(model, y, u, jet, critic.rate(state) if critic.timed else 0)
-    going_is_worth, exit_payoff = error + model.discount_rate * jet.value, model.payoff("exit", y, nodes=32)
-    if model.has("stop"):
-        stopping = model.payoff("stop", y) - jet.value
-        error = jnp.where(fixed.stops(state) if model.has("stop rule") else stopping > error, stopping, error)
+    going_is_worth, exit_payoff = (
+        error + model.discount(y, u) * jet.value,
+        model.exit_payoff(y, SAMPLING_NODES),
+    )
+    if model.traits.stopping:
+        stopping = model.stop_payoff(y) - jet.value
+        error = jnp.where(fixed.stops(state) if model.traits.stop_rule else stopping > error, stopping, error)
 
     on_face, shaken = y == space.window, model.variance(y, u) > 0
-    if model.has("diffusion"):
+    if model.traits.noisy:
         walled = (on_face & space.faces("reflect")).any(axis=0) & shaken
         error = jnp.where(walled.any(axis=0), total(jnp.where(walled, jet.gradient, 0)), error)
     at_exit = (on_face & space.faces("exit")).any(axis=0)
-    leaves = at_exit & (shaken | (going_is_worth <= model.discount_rate * exit_payoff))
+    leaves = at_exit & (shaken | (going_is_worth <= model.discount(y, u) * exit_payoff))
     if critic.timed:
-        error = jnp.where(state.t == model.horizon, jet.value - model.payoff("final", y), error)
-    error = jnp.where(leaves.any(axis=0) | (model.level("target", y) <= 0), jet.value - exit_payoff, error)
-    return jnp.mean(jnp.where(model.level("obstacle", y) <= 0, 0, error) ** 2) / 2
+        error = jnp.where(state.t == model.horizon, jet.value - model.final_payoff(y), error)
+    error = jnp.where(leaves.any(axis=0) | (model.target_level(y) <= 0), jet.value - exit_payoff, error)
+    return jnp.mean(jnp.where(model.obstacle_level(y) <= 0, 0, error) ** 2) / 2
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from hjbkit.model.model import Model
-from hjbkit.runtime.arrays import Array, compiled
+from hjbkit.runtime.arrays import Array, States, total
+from hjbkit.runtime.compilation import compiled
 
 
 def ridge_directions(model: Model, random: np.random.Generator) -> np.ndarray:
@@ -17,7 +18,7 @@ def ridge_directions(model: Model, random: np.random.Generator) -> np.ndarray:
     as its eigenvectors.
     """
     space, none = model.space, np.zeros((0, model.space.dim))
-    if space.dim < 5 or model.has("policy"):
+    if space.dim < 5 or model.traits.closed_loop:
         return none
     half = np.asarray(space.width) / 2
     y = np.asarray(space.window[0]) + half * random.uniform(0, 2, (space.dim, 4))
@@ -32,13 +33,10 @@ def ridge_directions(model: Model, random: np.random.Generator) -> np.ndarray:
 
 
 @compiled
-def _hessians(model: Model, y: Array) -> Array:
+def _hessians(model: Model, y: States) -> Array:
     u = model.trials(y[:, :1])[0]
 
-    def payoffs(y: Array) -> Array:
-        lumps = [
-            model.payoff(name, y[:, None], nodes=4) for name in ("exit", "stop", "final") if model.has(name)
-        ]
-        return sum(lumps, model.running(y[:, None], u))[0]
+    def payoffs(y: States) -> Array:
+        return total([model.running(y[:, None], u), *model.lumps(y[:, None], nodes=4).values()])[0]
 
     return jax.vmap(jax.hessian(payoffs))(y.T)

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.events import has_boundaries
 from hjbkit.model.model import Model
 from hjbkit.model.probing import scattered
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, compiled, total
+from hjbkit.runtime.arrays import Array, States, total
+from hjbkit.runtime.compilation import compiled
 
 SEGMENTS = 1024
 
@@ -16,9 +16,9 @@ SEGMENTS = 1024
 def has_pathwise_gradients(model: Model) -> bool:
     """It is not if a small shift of the start can change the return by a jump, or change what is allowed."""
     space = model.space
-    if model.has("policy") or model.has_moving_bounds or has_boundaries(model):
+    if model.traits.closed_loop or model.traits.moving_bounds or model.traits.has_boundaries:
         return False
-    if model.has("regimes") and model.functions["regimes"].varies:
+    if model.functions.regimes and model.functions.regimes.uses:
         return False
     state = scattered(model, space.sample(SEGMENTS))
     return not _jumps(
@@ -32,9 +32,10 @@ def _jumps(model: Model, state: State, moves: Array) -> Array:
     model = model.at(state)
     u = model.trials(state.y)[-1]
 
-    def outputs(y: Array) -> Array:
-        lumps = [model.payoff(name, y) for name in ("stop", "final") if model.has(name)]
-        return jnp.vstack([model.drift(y, u), total(model.variance(y, u)), model.running(y, u), *lumps])
+    def outputs(y: States) -> Array:
+        lumps = [payoff for name, payoff in model.lumps(y).items() if name != "exit"]
+        rate = model.discount(y, u) + jnp.zeros(y.shape[-1])
+        return jnp.vstack([model.drift(y, u), total(model.variance(y, u)), model.running(y, u), rate, *lumps])
 
     ends = jnp.stack([state.y, state.y + moves])
     values, slopes = jax.vmap(lambda y: jax.jvp(outputs, [y], [moves]))(ends)

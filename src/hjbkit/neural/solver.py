@@ -61,7 +61,7 @@ class Neural(KnownKeywords):
         with showing_progress("Training") if self.progress else contextlib.nullcontext():
             training = self._training(with_fastest_search(model))
             if CORES > 1:  # training keeps one busy, and the next has time to compile the verification
-                in_background(rehearse, trial_of(problem, training.blank), model.has("policy"))
+                in_background(rehearse, trial_of(problem, training.blank), model.traits.closed_loop)
             if self.checkpoint is None:
                 progress = training.run(training.start(), self.seconds, lambda _: None)
             else:
@@ -92,13 +92,11 @@ class Neural(KnownKeywords):
         )
 
     def _training(self, model: Model) -> Training:
-        space, timed, sizes = model.space, model.has("final"), scales(model)
+        space, timed, sizes = model.space, model.traits.timed, scales(model)
         inputs, random = count_inputs(space, timed), np.random.default_rng(self.seed)
         if self.network is None:
             skeleton, weights = Skeleton.of(
-                ValueNetwork.new(
-                    space, inputs, model.has("diffusion"), ridge_directions(model, random), random
-                )
+                ValueNetwork.new(space, inputs, model.traits.noisy, ridge_directions(model, random), random)
             )
         else:
             skeleton, weights = split_users_network(self.network, inputs)

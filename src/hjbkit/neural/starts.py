@@ -27,7 +27,7 @@ def fresh_starts(model: Model, lanes: int, key: Array) -> State:
     inner = kind > 1 - min(0.4, 0.05 * (space.dim - 1))
     spot = jnp.where(kind < ON_FACES, on_face, jnp.where(inner, reach * on_face, inside))
     y = jnp.where(spot == 1, space.window[1], space.window[0] + space.width * (spot + 1) / 2)
-    t = model.horizon * (1 - jnp.minimum(1.15 * time, 1) ** 1.5) if model.has("final") else 0 * time
+    t = model.horizon * (1 - jnp.minimum(1.15 * time, 1) ** 1.5) if model.traits.timed else 0 * time
     return State(y, t, (regime * space.regimes).astype(int))
 
 
@@ -41,7 +41,7 @@ def next_starts(model: Model, starts: State, ends: State, tempo: Tempo, steps: i
     counts = jax.random.uniform(draw_key, (lanes,)) < jnp.exp(-model.discount_rate * elapsed / 2) * 0.97
     goes_on = near & counts & ((place < GOING_ON) | ((place < 0.5) & ~space.holds(ends.y)))
     if not (
-        model.random or model.has("final")
+        model.traits.random or model.traits.timed
     ):  # paths that pile up at one state would outvote all around it
         goes_on &= jnp.abs((ends.y - starts.y) / space.width).max(axis=0) > 0.05 * steps * tempo.share
     return select(goes_on, ends, fresh_starts(model, lanes, fresh_key))

@@ -12,7 +12,8 @@ from hjbkit.neural.schedule import Schedule
 from hjbkit.neural.targets import TrainingTargets
 from hjbkit.neural.units import Units
 
-HUGE = 1e100
+OVERFLOW = float(np.finfo(np.float32).max)
+"""The network works in single precision."""
 
 
 class Survey(NamedTuple):
@@ -29,7 +30,7 @@ class Survey(NamedTuple):
         if np.median(efforts) > 1e15:
             raise _no_maximum()
         kept = usable & space.holds(y)
-        if not (kept.any() and np.abs(values[kept]).max() < HUGE):
+        if not (kept.any() and np.abs(values[kept]).max() < OVERFLOW):
             raise _diverged()
         early = kept & (np.arange(len(kept)) < len(kept) // 4)  # later steps crowd where the paths lead
         return cls(values[early if early.any() else kept], paces[kept])
@@ -42,7 +43,7 @@ class Survey(NamedTuple):
 
 def require_convergence(schedule: Schedule) -> None:
     size = np.abs(schedule.watched)
-    if not (np.isfinite(schedule.loss) and size.max() < HUGE):
+    if not (np.isfinite(schedule.loss) and size.max() < OVERFLOW):
         raise _diverged()
     if schedule.is_restless and np.abs(schedule.change).mean() > 5e-3 * size.mean():
         raise ConvergenceError(

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hjbkit.dynamics.events import has_failed
 from hjbkit.dynamics.guided import Leg, Tempo, advance
-from hjbkit.dynamics.integrators.heun import has_failed, stride
-from hjbkit.dynamics.probes import probe_returns, rival_controls
+from hjbkit.dynamics.integrators.heun import heun_step
+from hjbkit.dynamics.rollout.probes import probe_returns, rival_controls
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
 from hjbkit.neural.critic import Critic
 from hjbkit.neural.starts import fresh_starts, next_starts
-from hjbkit.runtime.arrays import Array, hot_loop, select, total
+from hjbkit.runtime.arrays import Array, Reals, States, select, total
+from hjbkit.runtime.compilation import hot_loop
 from hjbkit.runtime.devices import spread
 
 STEPS = 16
@@ -64,7 +66,9 @@ def gather(
         row = _Row(
             state, critic.value(state), critic.gradient(state) if with_gradients else None, leg, step_key
         )
-        return select(leg.stride.event == 0, leg.stride.state, fresh_starts(model, lanes, fresh_key)), row
+        return select(
+            leg.transition.event == 0, leg.transition.state, fresh_starts(model, lanes, fresh_key)
+        ), row
 
     def backward(ahead: tuple[Array, Array], inputs: tuple[_Row, Array]) -> tuple[tuple, tuple]:
         row, probed = inputs
@@ -81,20 +85,22 @@ def gather(
         return mixed, (value, gradient)
 
     ends, rows = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
-    probed = _probe(critic, rows, tempo, probe_key) if model.is_steered and not model.random else None
+    probed = (
+        _probe(critic, rows, tempo, probe_key) if model.traits.steered and not model.traits.random else None
+    )
     lowest, highest = _possible_values(model, rows)
     slack = 0.1 * critic.units.scale  # or errors about a value at the bound would be cut on one side only
     possible = lowest - slack, highest + slack
     last = _within(possible, critic.value(ends), critic.gradient(ends) if with_gradients else None)
     value, gradient = jax.lax.scan(backward, last, (rows, probed), reverse=True)[1]
-    in_obstacle = jax.vmap(lambda state: model.at(state).level("obstacle", state.y) <= 0)(rows.state)
+    in_obstacle = jax.vmap(lambda state: model.at(state).obstacle_level(state.y) <= 0)(rows.state)
     targets = TrainingTargets(
         rows.state,
         rows.value,
         value,
         gradient,
         jnp.isfinite(value) & ~in_obstacle,
-        MEAN_STEPS * rows.leg.dt * jnp.abs(model.discount_rate * rows.value - rows.leg.stride.running),
+        MEAN_STEPS * rows.leg.dt * jnp.abs(rows.leg.step.discount_rate * rows.value - rows.leg.step.running),
         rows.leg.pace,
         jnp.abs(rows.leg.u).max(axis=1, initial=0),
     )
@@ -106,11 +112,13 @@ def _possible_values(model: Model, rows: _Row) -> tuple[Array, Array]:
 
     A greedy policy heads for wherever the network errs upwards, and without these the error feeds on itself.
     """
+    if model.traits.varying_discount:  # no lifetime is known
+        return -jnp.inf, jnp.inf
     state, (lowest, highest) = jax.tree.map(_side_by_side, rows.state), jnp.zeros(2)
-    now, running = model.at(state), _side_by_side(rows.leg.stride.running)
+    now, running = model.at(state), _side_by_side(rows.leg.step.running)
     lifetime = jnp.minimum(1 / model.discount_rate, model.horizon)
-    lumps = [now.payoff(name, state.y, nodes=4) for name in ("exit", "stop", "final") if model.has(name)]
-    lumps.append(_side_by_side(jnp.where(rows.leg.stride.event > 0, rows.leg.stride.reward, 0)))
+    lumps = list(now.lumps(state.y, nodes=4).values())
+    lumps.append(_side_by_side(jnp.where(rows.leg.transition.event > 0, rows.leg.transition.reward, 0)))
     for payoffs, weight in ((running, lifetime), (jnp.concatenate(lumps), 1.0)):
         known = jnp.where(jnp.isfinite(payoffs), payoffs, 0)
         lowest += jnp.where(known.min() < 0, weight * known.min(), 0)
@@ -126,42 +134,43 @@ def _within(possible: tuple[Array, Array], value: Array, gradient: Array) -> tup
 def _one_step_back(
     critic: Critic, row: _Row, ahead: Array, slope_ahead: Array, tempo: Tempo, idle_payoff: Array
 ) -> tuple[Array, Array]:
-    model, state, moved = critic.model.at(row.state), row.state, row.leg.stride
+    model, state, moved = critic.model.at(row.state), row.state, row.leg.transition
     value = moved.reward + jnp.where(moved.event == 0, moved.discount * ahead, 0)
     value = jnp.where(has_failed(moved.event), critic.units.shift - RUIN * critic.units.scale, value)
-    gradient = None if slope_ahead is None else _costate(model, row, slope_ahead)
+    gradient = None if slope_ahead is None else _costate(model, row, ahead, slope_ahead)
 
-    def settled(where: Array, payoff: Array, slope: Array) -> tuple[Array, Array]:
+    def settled(where: Array, payoff: Array, slope: States) -> tuple[Array, Array]:
         return select(where, (payoff, None if gradient is None else slope), (value, gradient))
 
-    if not model.has("final"):  # without a discount, only rest ties the value down
+    if not model.traits.timed:  # without a discount, only rest ties the value down
         idle = (jnp.abs(moved.reward) <= idle_payoff * moved.duration) & (moved.event == 0)
         value, gradient = settled(
             (model.discount_rate == 0) & _is_still(model, row, tempo) & idle, 0.0, jnp.nan
         )
-    if model.has("stop"):
-        payoff, pull_back = jax.vjp(lambda y: model.payoff("stop", y), state.y)
-        stops = critic.stops(state) if model.has("stop rule") else payoff > value
+    if model.traits.stopping:
+        payoff, pull_back = jax.vjp(model.stop_payoff, state.y)
+        stops = critic.stops(state) if model.traits.stop_rule else payoff > value
         value, gradient = settled(stops & (moved.duration > 0), payoff, pull_back(jnp.ones_like(payoff))[0])
     return value, gradient
 
 
-def _costate(model: Model, row: _Row, slope_ahead: Array) -> Array:
+def _costate(model: Model, row: _Row, ahead: Reals, slope_ahead: Array) -> Array:
     """The return's gradient. The controls are held fixed, since at their best they add nothing to it."""
-    leg, fade = row.leg, jnp.exp(-model.discount_rate * row.leg.dt)
+    leg, fade = row.leg, jnp.exp(-row.leg.step.discount_rate * row.leg.dt)
 
-    def outcome(y: Array) -> Array:
-        moved = stride(model, row.state._replace(y=y), leg.u, lambda _: leg.stride.late_u, leg.dt, row.key)
-        onward = moved.discount * total(slope_ahead * moved.state.y)
-        return jnp.sum(moved.reward + onward - fade * total(row.gradient * moved.noise_increment))
+    def outcome(y: States) -> Array:
+        step = heun_step(model, row.state._replace(y=y), leg.u, lambda _: leg.step.late_u, leg.dt, row.key)
+        moved = step.transition
+        onward = moved.onward * (ahead + total(slope_ahead * (moved.state.y - leg.transition.state.y)))
+        return jnp.sum(moved.reward + onward - fade * total(row.gradient * step.noise_increment))
 
     return jax.grad(outcome)(row.state.y) - fade * leg.tilt
 
 
 def _is_still(model: Model, row: _Row, tempo: Tempo) -> Array:
-    moved = row.leg.stride
+    moved = row.leg.transition
     near = jnp.abs((moved.state.y - row.state.y) / model.space.width).max(axis=0) < 0.01 * tempo.share
-    return near & (moved.event == 0) & (not model.has("final"))
+    return near & (moved.event == 0) & (not model.traits.timed)
 
 
 def _probe(critic: Critic, rows: _Row, tempo: Tempo, key: Array) -> Array:

@@ -20,7 +20,7 @@ from hjbkit.neural.networks import SigmoidLayer, ValueNetwork
 from hjbkit.neural.skeleton import split_users_network
 from hjbkit.neural.units import Units
 from hjbkit.problem.problem import Problem
-from hjbkit.runtime.arrays import Array, first_largest
+from hjbkit.runtime.arrays import Array, States, first_largest
 from hjbkit.runtime.progress import log
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.report import Report
@@ -42,7 +42,7 @@ class Scatter(NamedTuple):
     y: Array  # (d, count)
     values: Array
 
-    def distances(self, space: Space, y: Array) -> Array:
+    def distances(self, space: Space, y: States) -> Array:
         """Squared, in window widths, (count, lanes)."""
         known, asked = ((states - space.window[0]) / space.width for states in (self.y, y))
         return jnp.sum(known**2, axis=0)[:, None] - 2 * known.T @ asked + jnp.sum(asked**2, axis=0)
@@ -66,7 +66,7 @@ class Trained(Critic):
                 first_largest(-self.obstacle.distances(self.space, state.y))
             ]
         else:
-            level = self.model.at(state).level("obstacle", state.y)
+            level = self.model.at(state).obstacle_level(state.y)
         return jnp.where(level <= 0, -jnp.inf, value)
 
     @query
@@ -149,7 +149,7 @@ class Trained(Critic):
 
 def trial_of(problem: Problem, critic: Critic) -> Trial:
     return Trial(
-        problem.model if critic.model.has("policy") else critic.model, critic, critic.units.time_scale
+        problem.model if critic.model.traits.closed_loop else critic.model, critic, critic.units.time_scale
     )
 
 
@@ -159,11 +159,11 @@ def examined(
     """The solution, with the error that `verify` finds in it."""
     log.info("verifying")
     model, obstacle = critic.model, None
-    if model.has("obstacle"):
+    if model.traits.obstacle:
         state = State.of(problem.space.sample(4096))
         obstacle = Scatter(state.y, tabulate(model, ["obstacle"], state)["obstacle"])
     parts = {field.name: getattr(critic, field.name) for field in dataclasses.fields(critic)}
-    verdict = judge(trial_of(problem, critic), model.has("policy"), tol, seed)
+    verdict = judge(trial_of(problem, critic), model.traits.closed_loop, tol, seed)
     last = verdict.gaps
     if critic.timed:
         end = State.of(verdict.starts.y, float(critic.horizon), verdict.starts.regime)
@@ -173,4 +173,4 @@ def examined(
     )
     size = sum(weight.size for weight in critic.weights)
     report = Report(method, size, time.perf_counter() - began, MARGIN * verdict.gap, verified=verdict.ok)
-    return Solution(problem, jax.device_put(found), report, evaluated=model.has("policy")), verdict
+    return Solution(problem, jax.device_put(found), report, evaluated=model.traits.closed_loop), verdict

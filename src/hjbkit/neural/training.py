@@ -19,7 +19,8 @@ from hjbkit.neural.smoothness import has_pathwise_gradients
 from hjbkit.neural.symptoms import Survey, require_convergence
 from hjbkit.neural.targets import MEAN_STEPS, TrainingTargets, gather
 from hjbkit.neural.units import Units
-from hjbkit.runtime.arrays import Array, compiled
+from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.compilation import compiled
 from hjbkit.runtime.devices import collected
 from hjbkit.runtime.progress import log
 
@@ -54,7 +55,11 @@ class Training:
     @property
     def is_abrupt(self) -> bool:
         model = self.blank.model
-        return not self.with_gradients or model.has("stop") or (model.is_steered and not model.continuous)
+        return (
+            not self.with_gradients
+            or model.traits.stopping
+            or (model.traits.steered and not model.traits.continuous_controls)
+        )
 
     @property
     def curriculum(self) -> Curriculum:
@@ -124,11 +129,11 @@ class Training:
             self.curriculum, loss, self.critic(progress).value(self.watched), blocks_left
         )
         require_convergence(after)
-        if after.is_over and model.unbounded and not after.hurried:
+        if after.is_over and not model.controls.bounded and not after.hurried:
             Survey.of(model.space, targets).require_a_maximum(progress.units)
         log.info("stage %d of %d, round %d, loss %.1e", before.stage + 1, STAGES, after.rounds, loss)
         best, late = BestIterate(progress.weights, -np.inf), before.stage >= STAGES / 2
-        if late and self.is_abrupt and model.is_steered and not (model.random or after.hurried):
+        if late and self.is_abrupt and model.traits.steered and not (model.traits.random or after.hurried):
             best = progress.best.challenged_by(self.critic(progress))
         progress = progress._replace(schedule=after, best=best)
         return progress if late or after.rounds <= 2 * BLOCK else self._leap(progress)

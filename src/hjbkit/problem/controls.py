@@ -8,9 +8,6 @@ import numpy as np
 from hjbkit.errors import ProblemError
 from hjbkit.problem.arguments import as_array, as_count, as_positive
 
-FEW_CONTROLS = 4
-"""Up to this many continuous controls are searched globally, and more by Newton's method."""
-
 
 @dataclass(frozen=True, eq=False)
 class Choices:
@@ -68,8 +65,3 @@ class Ball:
     def __post_init__(self) -> None:
         object.__setattr__(self, "radius", as_positive("`radius` of `Ball`", self.radius))
         object.__setattr__(self, "dim", as_count("`dim` of `Ball`", self.dim))
-
-    def box(self) -> Box:
-        """The bounds of tan(angle / 4), with room to pass the seam, and of the signed radius."""
-        high = np.append(np.full(self.dim - 1, 1.2), self.radius)
-        return Box(-high, high)

@@ -20,7 +20,7 @@ class Objective(KnownKeywords):
     stop: Payoff = None
     final: Payoff = None
     horizon: float | None = None
-    discount_rate: float | None = None
+    discount_rate: Callable[..., Any] | float | None = None
     gamma: float | None = None
 
     def __post_init__(self) -> None:
@@ -36,12 +36,16 @@ class Objective(KnownKeywords):
             )
         if self.gamma is not None and not 0 < as_finite("`gamma`", self.gamma) <= 1:
             raise ProblemError(f"`gamma`, the discount over unit time, must be in (0, 1], not {self.gamma}.")
-        if self.rate < 0:
-            raise ProblemError(f"`discount_rate` must be zero or positive, not {self.rate:g}.")
+        if not callable(self.rate) and self.rate < 0:
+            raise ProblemError(
+                f"`discount_rate` must be zero or positive, not {self.rate:g}. Only a function may be negative."
+            )
 
     @property
-    def rate(self) -> float:
-        """The discount rate, however it was given."""
+    def rate(self) -> Any:
+        """The discount rate, however it was given: a number or a model function."""
+        if callable(self.discount_rate):
+            return self.discount_rate
         if self.gamma is None:
             return as_finite("`discount_rate`", 0 if self.discount_rate is None else self.discount_rate)
         return abs(math.log(self.gamma))
@@ -52,7 +56,7 @@ class Maximize(Objective):
 
     With `stop(x)` the process may be ended at will for that payoff, and `final(x)` is paid at the
     `horizon`. A payoff is a model function or a number; one left out is zero. Give `discount_rate` or
-    `gamma`, unless there is a horizon.
+    `gamma`, unless there is a horizon. `discount_rate` may be a model function too.
     """
 
     sign = 1.0
@@ -62,3 +66,8 @@ class Minimize(Objective):
     """As `Maximize`, for costs. Results keep the sign of costs."""
 
     sign = -1.0
+
+
+def as_rate(discount_rate: Any) -> float:
+    """For the verbs that take no function."""
+    return Maximize(discount_rate=as_finite("`discount_rate`", discount_rate)).rate

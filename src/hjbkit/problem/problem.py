@@ -5,21 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import cloudpickle
 import jax
 import numpy as np
 
 from hjbkit.errors import ProblemError, unknown_word
-from hjbkit.model.functions import Binder, Wanted
 from hjbkit.model.model import Model
-from hjbkit.model.probing import landmarks, require_defined
+from hjbkit.model.probing import describe, in_region, landmarks, probe, require_defined, scattered
+from hjbkit.model.scales import in_own_units
 from hjbkit.model.space import Space
 from hjbkit.problem.arguments import KnownKeywords, as_array
 from hjbkit.problem.axis import Axis
+from hjbkit.problem.binding import Binder, Wanted
 from hjbkit.problem.controls import Ball, Box, Choices
 from hjbkit.problem.normal_form import normal_form, require_timeless
 from hjbkit.problem.objective import Objective
-from hjbkit.runtime.arrays import float64
+from hjbkit.problem.packing import BYTECODE, pack, unpack
+from hjbkit.runtime.processes import is_forked
+from hjbkit.runtime.settings import float64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,16 +58,14 @@ class Problem(KnownKeywords):
             )
         object.__setattr__(self, "states", tuple(self.states))
         object.__setattr__(self, "params", jax.tree.map_with_path(_parameter, self.params))
-        model, binder = normal_form(self)
-        for name, value in (("model", jax.device_put(model)), ("binder", binder), ("space", binder.space)):
+        model, binder = normal_form(**self._arguments())
+        if not is_forked():  # there nothing can be run, and a problem is only passed on
+            model = jax.device_put(in_own_units(jax.device_put(model)))
+            require_defined(model, landmarks(model))
+        for name, value in (("model", model), ("binder", binder), ("space", binder.space)):
             object.__setattr__(self, name, value)
-        require_defined(self.model, landmarks(self.model))
         # Packed now, as the variables that a lambda reads may have moved on by the time that it is sent.
-        try:
-            packed: bytes | str = cloudpickle.dumps(self._arguments() | {"params": None})
-        except Exception as error:
-            packed = f"{type(error).__name__}: {error}"
-        object.__setattr__(self, "_packed", packed)
+        object.__setattr__(self, "_packed", pack(self._arguments() | {"params": None}))
 
     def replace(self, **changes: Any) -> Problem:
         """A variant. `discount_rate`, `gamma` and the payoffs may be named directly.
@@ -90,19 +90,24 @@ class Problem(KnownKeywords):
 
     def closed_loop(self, policy: Any, stop: Any = None) -> Model:
         """The model under a solution's policy, a user's feedback law or a constant control."""
-        if hasattr(policy, "normal_form"):
-            rules = policy.normal_form(self)
+        is_users = not hasattr(policy, "normal_form")
+        stop_rule = None
+        if not is_users:
+            feedback, stop_rule = policy.normal_form(self)
         elif policy is None and self.controls is not None:
             raise ProblemError("The problem has controls, so it needs a policy: a function of the state.")
         else:
             policy = () if self.controls is None else policy
-            rules = {"policy": self.binder.bind("policy", policy, Wanted.exactly(self.control_shape))}
+            feedback = self.binder.bind("policy", policy, Wanted.exactly(self.control_shape))
         if stop is not None:
-            if not self.model.has("stop"):
+            if not self.model.traits.stopping:
                 raise ProblemError("A rule `stop` needs a `stop` payoff in the objective.")
-            rules["stop rule"] = self.binder.bind("stop rule", stop if callable(stop) else lambda x: stop)
-        require_timeless(self.model, rules)
-        return self.model.following(rules)
+            stop_rule = self.binder.bind("stop rule", stop if callable(stop) else lambda x: stop)
+        require_timeless(self.model, {"policy": feedback, "stop_rule": stop_rule})
+        closed = jax.device_put(self.model.following(feedback, stop_rule))
+        if is_users and isinstance(self.controls, Choices):
+            _require_choices(closed, self.controls)
+        return closed
 
     def __copy__(self) -> Problem:
         return self
@@ -116,14 +121,34 @@ class Problem(KnownKeywords):
                 f"The problem's functions read something that cannot be sent ({self._packed}). Pass its numbers in "
                 "`params`."
             )
-        return _unpacked, (self._packed, self.params)
+        return _unpacked, (self._packed, self.params, BYTECODE)
 
     def _arguments(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
 
 
-def _unpacked(packed: bytes, params: Any) -> Problem:
-    return Problem(**cloudpickle.loads(packed) | {"params": params})
+def _unpacked(packed: bytes, params: Any, bytecode: bytes | None = None) -> Problem:
+    """Pickles of 0.2.0 name no `bytecode`, and may have an `exit` payoff that is never paid."""
+    arguments = unpack(packed, bytecode) | {"params": params}
+    if arguments["target"] is None and not any("exit" in axis.faces for axis in arguments["states"]):
+        arguments["objective"] = dataclasses.replace(arguments["objective"], exit=None)
+    return Problem(**arguments)
+
+
+def _require_choices(closed: Model, controls: Choices) -> None:
+    """The nearest choice may stand in where a policy switches, but elsewhere it would be another policy."""
+    state = scattered(closed, closed.space.sample(256))
+    asked = probe(dataclasses.replace(closed, limits=None), state)["u"][:, 0]
+    choices = controls.values.reshape(len(controls.values), -1, 1)
+    gaps = np.abs(asked - choices).max(axis=1).min(axis=0)
+    needed = ~in_region(closed, state, "target", "obstacle")
+    for lane in np.flatnonzero((gaps > 1e-6 * np.abs(choices).max()) & needed)[
+        :1
+    ]:  # more than float32 rounds
+        raise ProblemError(
+            f"`policy` returns {asked[:, lane].squeeze().round(6).tolist()} at {describe(closed, state, lane)}, which "
+            f"is not among the `Choices` {controls.values.tolist()!r:.80}. Add it to them, or use a `Box`."
+        )
 
 
 def require_states(states: Any) -> None:

@@ -1,11 +1,13 @@
 """Motion without chance: the return is the value, plus whatever luck the exit payoff brings."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 
 from hjbkit.dynamics.simulation import simulate
+from hjbkit.grid.adapt.refinement import SAFETY, CellCounts, Sequel, refine_by_ratio
 from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.model.space import Space, State
 from hjbkit.returns.cells import layout
@@ -17,6 +19,8 @@ from hjbkit.solution.solution import Solution
 
 FIRST_CELLS, FIRST_TIMED_CELLS = (1024, 24, 6, 3), (32, 8, 4, 3)
 """By dimension."""
+ORDER = np.log2(3)
+"""Between the second order of smooth laws and the first of their jumps."""
 NODES = 30_000
 """The most that a level may have by default."""
 
@@ -40,15 +44,19 @@ class PointMass:
 
 def lotteries(solution: Solution, aim: float, effort: float) -> Table:
     """Each node's path is followed to its end, so that no destination is blended with another."""
-    dim, timed = solution.outline.space.dim, solution.outline.horizon < np.inf
-    cells = (FIRST_TIMED_CELLS if timed else FIRST_CELLS)[dim - 1]
-    table = _table(solution, cells, 48)
-    while True:
-        coarser, cells = table, 2 * cells
-        table = _table(solution, cells, min(table.count + 48, 144))
-        if 0.6 * compare(table, coarser) <= aim or len(table.rows) * 2 ** (dim + timed) > effort * NODES:
-            table.rows[:, -1] = 0.6 * table.rows[:, -1] + _blur(table)
-            return table
+    dim = solution.outline.space.dim
+    timed = solution.outline.horizon < np.inf
+    first = np.full((dim, 1), (FIRST_TIMED_CELLS if timed else FIRST_CELLS)[dim - 1])
+
+    def solve(cells: CellCounts, coarser: Table | None) -> Table:
+        return _table(solution, int(cells.max()), min(coarser.count + 48, 144) if coarser else 48)
+
+    def is_enough(_: CellCounts, run: Sequel[Table]) -> bool:
+        return SAFETY * run.error <= aim or len(run.finest.rows) * 2 ** (dim + timed) > effort * NODES
+
+    run = refine_by_ratio(solve, compare, first, 2, [ORDER], is_enough)
+    run.finest.rows[:, -1] = SAFETY * run.ahead * run.finest.rows[:, -1] + _blur(run.finest)
+    return run.finest
 
 
 def _blur(table: Table) -> np.ndarray:
@@ -69,15 +77,19 @@ def _table(solution: Solution, cells: int, count: int) -> Table:
 
     def follow(t: float) -> tuple[np.ndarray, State, np.ndarray, np.ndarray, np.ndarray]:
         x = space.to_user(mesh.nodes()).T
-        paths = simulate(unpaid, solution.policy, x, t=t, duration=12 / rate if rate else None, record=False)
+        varying = problem.model.traits.varying_discount
+        duration = 12 / rate if rate and not varying else None
+        run = functools.partial(simulate, policy=solution.policy, x0=x, t=t, duration=duration, record=False)
+        paths = run(unpaid)
         last = State.of(space.confine(space.from_user(paths.end_state[:, 0].T)), paths.end_time[:, 0])
-        value, exited = (
-            solution.representation.value(mesh.states(t)),
-            np.isin(paths.ended_by[:, 0], ["exit", "target"]),
-        )
-        return value, last, last.t - t, solution.outline.sign * paths.returns[:, 0], exited
+        discount = np.exp(-rate * (last.t - t))
+        if varying:  # it is what an exit payoff of one is worth
+            discount = run(unpaid.replace(running=None, stop=None, final=None, exit=1.0)).returns[:, 0]
+        exited = np.isin(paths.ended_by[:, 0], ["exit", "target"])
+        value = solution.representation.value(mesh.states(t))
+        return value, last, discount, solution.outline.sign * paths.returns[:, 0], exited
 
-    value, last, durations, earned, exited = jax.tree.map(
+    value, last, discounts, earned, exited = jax.tree.map(
         lambda *parts: np.concatenate(parts, axis=-1), *map(follow, times)
     )
     infeasible = value == -np.inf
@@ -86,7 +98,7 @@ def _table(solution: Solution, cells: int, count: int) -> Table:
     means, variance, extremes = earned[:, None] + np.zeros(count), 0 * earned, np.array([earned, earned])
     if exited.any():
         payoffs, risks, ends = exit_laws(problem.model, last.take(exited), count)
-        discount = np.exp(-rate * durations[exited])
+        discount = discounts[exited]
         means[exited] += discount[:, None] * payoffs
         extremes[:, exited] += discount * ends
         variance[exited] = discount**2 * risks

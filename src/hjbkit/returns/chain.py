@@ -11,17 +11,17 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from hjbkit.dynamics.integrators.cubature import Branches, Stepping, branch
+from hjbkit.dynamics.events import Event, Transition, has_exited
+from hjbkit.dynamics.integrators.cubature import Stepping, branch
 from hjbkit.errors import ConvergenceError
-from hjbkit.grid.adapt.truncation import Undefined
-from hjbkit.grid.markov.system import Inverse
+from hjbkit.grid.markov.system import Method, PolicySystem
+from hjbkit.grid.mesh.interpolation import cubic_matrix
 from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.model.model import Model
-from hjbkit.model.probing import in_region
+from hjbkit.model.probing import Undefined, in_region
 from hjbkit.returns.cells import layout
-from hjbkit.returns.interpolation import interpolation
 from hjbkit.returns.lottery import exit_laws
-from hjbkit.runtime.arrays import map_lanes
+from hjbkit.runtime.batching import map_lanes
 
 LAYER = 8
 LEAK = 1e-11
@@ -60,13 +60,15 @@ class BranchChain:
         later: LawSlice,
     ) -> BranchChain:
         """`later` holds the laws at the time `stepping.until`, and has no rows if that is never."""
-        states, rate = mesh.states(t), float(model.discount_rate)
+        states = mesh.states(t)
         size, widths = len(states.t), mesh.cell(states.y) * mesh.cells + 0 * states.y
         compute = functools.partial(branch, model.within(mesh.walls), noises, stepping)
         found = map_lanes(compute, states, widths, lanes=128 if size < 1500 else 1024)
         if mesh.space.dim == 1 and noises:
             found = _split_near_ends(found, mesh, t)
-        chance, reward, foot, goes_on, draws_exit = jax.tree.map(lambda field: field.swapaxes(-1, -2), found)
+        foot, _, reward, discount, event, chance = jax.tree.map(lambda field: field.swapaxes(-1, -2), found)
+        goes_on = event == Event.NONE
+        draws_exit = has_exited(event) & model.traits.random_exit
         blocked = in_region(model, states, "obstacle")
         infeasible = blocked | ((reward == -np.inf) & (chance > 0)).any(axis=1)
         faulty = ~infeasible & ~np.isfinite(reward + chance + foot.y.sum(axis=0)).all(axis=1)
@@ -81,7 +83,7 @@ class BranchChain:
         blocks = [sparse.csr_array((0, size))]
         if going.size:
             blocks = [
-                interpolation(mesh, foot.take(going), rough=duration.max(axis=1) == 0, infeasible=infeasible)
+                cubic_matrix(mesh, foot.take(going), rough=duration.max(axis=1) == 0, infeasible=infeasible)
             ]
         if len(later.means):
             lag = (duration.ravel()[going, None] / (stepping.until - t)).clip(max=1)
@@ -97,7 +99,7 @@ class BranchChain:
             sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (chance.size, len(rows)))
             @ blocks[0]
         )
-        discount = np.where(goes_on | draws_exit, np.exp(-rate * duration) * (1 - LEAK), 0)
+        discount = np.where(goes_on | draws_exit, discount * (1 - LEAK), 0)
         chance, reward, discount = map(np.ascontiguousarray, (chance, np.where(live, reward, 0), discount))
         return cls(mesh, chance, reward, discount, np.sum(chance * duration, axis=1), feet, later, infeasible)
 
@@ -116,6 +118,10 @@ class BranchChain:
 
     def bounds(self) -> np.ndarray:
         """Of the returns that the branches can add up to."""
+        if (
+            self.discount.max() >= 1 or self.known.bounds[0] == -np.inf
+        ):  # under a negative rate, none are known
+            return np.array([-np.inf, np.inf])
         used = (self.chance > 0) & ~self.infeasible[:, None]
         reward, discount = self.reward[used], self.discount[used]
         loops = np.diff((self.feet[:, : self.size] != 0).indptr).reshape(used.shape)[used] > 0
@@ -128,46 +134,46 @@ class BranchChain:
         return np.array([possible.min(), possible.max()])
 
 
-def _split_near_ends(found: Branches, mesh: TensorMesh, t: float) -> Branches:
+def _split_near_ends(found: Transition, mesh: TensorMesh, t: float) -> Transition:
     """Near an end of the process, a foot goes to one of its two nodes by chance.
 
     There the chance of escape is linear in the distance, and quantiles are not: interpolating them would turn
     a rare large loss into a common small one.
     """
-    over = ~((found.foot.t > t) & (found.chance > 0)).any(axis=0)
+    over = ~((found.state.t > t) & (found.probability > 0)).any(axis=0)
     if over.all() or not over.any():
         return found
     zone = mesh.largest_near(over, LAYER)[
-        mesh.nearest(found.foot.y.reshape(1, -1), found.foot.regime.ravel())
+        mesh.nearest(found.state.y.reshape(1, -1), found.state.regime.ravel())
     ]
-    split = zone.reshape(found.chance.shape) & found.goes_on
-    position = mesh.position(found.foot.y[0]).clip(0, mesh.shape[0] - ~mesh.periodic[0])
+    split = zone.reshape(found.probability.shape) & (found.event == Event.NONE)
+    position = mesh.position(found.state.y[0]).clip(0, mesh.shape[0] - ~mesh.periodic[0])
     # That adds variance, which only a wide kick can bear, or one that the end has cut short.
-    variance = np.sum(found.chance * (position - np.sum(found.chance * position, axis=0)) ** 2, axis=0)
-    split &= (variance > 1) | ~found.goes_on.all(axis=0)
+    variance = np.sum(
+        found.probability * (position - np.sum(found.probability * position, axis=0)) ** 2, axis=0
+    )
+    split &= (variance > 1) | ~(found.event == Event.NONE).all(axis=0)
     share = np.where(split, position % 1, 0)
 
-    def side(weight: np.ndarray, position: np.ndarray) -> Branches:
-        y = np.where(split, mesh.coordinates(position), found.foot.y)
-        return found._replace(chance=found.chance * weight, foot=found.foot._replace(y=y))
+    def side(weight: np.ndarray, position: np.ndarray) -> Transition:
+        y = np.where(split, mesh.coordinates(position), found.state.y)
+        return found._replace(probability=found.probability * weight, state=found.state._replace(y=y))
 
     sides = side(1 - share, np.floor(position)), side(share, np.ceil(position))
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-2), *sides)
 
 
-class Sums:
-    """Expected sums along the chain, with the discount to some power."""
+def split(moves: sparse.csr_array, dim: int) -> tuple[PolicySystem, sparse.csr_array]:
+    """Moves (nodes, rows) as the system of those among the nodes, and those to the known rows."""
+    size = moves.shape[0]
+    method = Method.SPARSE_LU if dim == 1 else Method.KRYLOV_WITH_SUBSTITUTION
+    return PolicySystem.of_moves(moves[:, :size], np.zeros(size), method), moves[:, size:]
 
-    def __init__(self, moves: sparse.csr_array, dim: int) -> None:
-        size = moves.shape[0]
-        self.own, self.others, self._inverse = moves[:, :size], moves[:, size:], Inverse()
-        matrix = sparse.eye_array(size, format="csr") - self.own
-        self._inverse.update(matrix, 1 if dim == 1 else 3, lambda: matrix)
 
-    def of(self, terms: np.ndarray, transposed: bool = False, tolerance: float = 1e-9) -> np.ndarray:
-        total = self._inverse.solve(terms, tolerance, transposed) if self.own.nnz else terms
-        if not self._inverse.converged:
-            raise ConvergenceError(
-                "The moments of the return did not settle. Raise `discount_rate`, or use hk.simulate."
-            )
-        return total
+def expected_sum(system: PolicySystem, terms: np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
+    values, converged = system.solve(terms, tolerance)
+    if not converged:
+        raise ConvergenceError(
+            "The moments of the return did not settle. Raise `discount_rate`, or use hk.simulate."
+        )
+    return values

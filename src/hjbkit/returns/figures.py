@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,18 +10,16 @@ from matplotlib.figure import Figure
 
 from hjbkit.errors import ProblemError, unknown_word
 from hjbkit.problem.arguments import as_finite
+from hjbkit.returns.answers import LawAnswers
 from hjbkit.returns.representations import Categorical
 from hjbkit.solution.figures import INKS, draw_field, label_axes, panel_grid
 from hjbkit.solution.view import View
-
-if TYPE_CHECKING:
-    from hjbkit.returns.distribution import ReturnDistribution
 
 BANDS = (0.01, 0.05, 0.25)
 
 
 def draw(
-    returns: ReturnDistribution,
+    returns: LawAnswers,
     panels: Sequence[str],
     at: Mapping[str, float],
     level: float,
@@ -51,11 +49,11 @@ def draw(
     return figure
 
 
-def _noun(returns: ReturnDistribution) -> str:
+def _noun(returns: LawAnswers) -> str:
     return "return" if returns.solution.outline.sign > 0 else "cost"
 
 
-def _fan(axes: Axes, returns: ReturnDistribution, view: View, level: float) -> str:
+def _fan(axes: Axes, returns: LawAnswers, view: View, level: float) -> str:
     def curve(query: Any, *given: float) -> np.ndarray:
         return view.sample(lambda x, t, regime: query(x, *given, t, regime))[0]
 
@@ -72,19 +70,19 @@ def _fan(axes: Axes, returns: ReturnDistribution, view: View, level: float) -> s
     return "Quantiles"
 
 
-def _std(axes: Axes, returns: ReturnDistribution, view: View, level: float) -> str:
+def _std(axes: Axes, returns: LawAnswers, view: View, level: float) -> str:
     std = np.ma.masked_where(view.sample(returns.mean).mask, view.sample(returns.std))
     draw_field(axes, view, std, "standard deviation", cmap="magma_r")
     return "Spread"
 
 
-def _cvar(axes: Axes, returns: ReturnDistribution, view: View, level: float) -> str:
+def _cvar(axes: Axes, returns: LawAnswers, view: View, level: float) -> str:
     worst = view.sample(lambda x, t, regime: returns.cvar(x, level, t, regime))
     draw_field(axes, view, worst, _noun(returns), cmap="viridis")
     return f"Mean of the worst {100 * level:g}%"
 
 
-def _mark_risk(axes: Axes, returns: ReturnDistribution, view: View, level: float) -> np.ndarray:
+def _mark_risk(axes: Axes, returns: LawAnswers, view: View, level: float) -> np.ndarray:
     """Gives the range of returns worth drawing."""
     x, when = view.anchor, (view.t, view.regimes[0])
     at_risk = returns.quantile(x, level if returns.solution.outline.sign > 0 else 1 - level, *when)
@@ -111,7 +109,7 @@ def _mark_risk(axes: Axes, returns: ReturnDistribution, view: View, level: float
     return np.array([ends.min(), ends.max()]) + np.array([-0.04, 0.04]) * (np.ptp(ends) or abs(ends[0]) or 1)
 
 
-def _density(axes: Axes, returns: ReturnDistribution, view: View, level: float) -> str:
+def _density(axes: Axes, returns: LawAnswers, view: View, level: float) -> str:
     """Averaged over bins, so that an atom shows as a spike."""
     (low, high), form = _mark_risk(axes, returns, view, level), returns.representation
     edges = np.linspace(low, high, 81)
@@ -124,7 +122,7 @@ def _density(axes: Axes, returns: ReturnDistribution, view: View, level: float) 
     return "Density"
 
 
-def _cdf(axes: Axes, returns: ReturnDistribution, view: View, level: float) -> str:
+def _cdf(axes: Axes, returns: LawAnswers, view: View, level: float) -> str:
     low, high = _mark_risk(axes, returns, view, level)
     z = np.linspace(low, high, 801)
     axes.plot(z, returns.cdf(view.anchor, z, view.t, view.regimes[0]), color="#7f9dbd", linewidth=2)

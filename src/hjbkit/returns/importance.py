@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from hjbkit.grid.adapt.truncation import start_weights
+from hjbkit.grid.markov.occupation import occupation, start_weights
+from hjbkit.grid.mesh.differences import slopes
 from hjbkit.returns.cells import layout
-from hjbkit.returns.chain import Sums
+from hjbkit.returns.chain import split
 from hjbkit.returns.comparing import mean_spread
 from hjbkit.returns.table import Table
 
@@ -36,11 +37,11 @@ class Importance(NamedTuple):
         for flow, means in zip(flows, table.rows[:, :-2].reshape(len(flows), size, -1), strict=True):
             visits = []
             for k, moves in enumerate((flow.moves, flow.squared_moves)):
-                sums = Sums(moves, mesh.space.dim)
-                visits.append(np.abs(sums.of(arriving[k] + 0.3 * starts / len(flows), True, 1e-7)))
-                arriving[k] = sums.others[:, :size].T @ visits[k] if flow is not flows[-1] else 0
+                system, to_known = split(moves, mesh.space.dim)
+                visits.append(occupation(system, arriving[k] + 0.3 * starts / len(flows), 1e-7))
+                arriving[k] = to_known[:, :size].T @ visits[k] if flow is not flows[-1] else 0
             value = means @ masses
-            steepness = np.sum(np.abs(mesh.slopes(value)) * mesh.space.width, axis=0)
+            steepness = np.sum(np.abs(slopes(mesh, value)) * mesh.space.width, axis=0)
             variety = np.abs(means - value[:, None]) @ masses + np.nan_to_num(steepness, posinf=0)
             time += visits[0] * flow.duration
             stake += visits[0] * flow.duration * variety / spread

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.events import has_boundaries, has_ended
+from hjbkit.dynamics.events import has_exited, has_failed, sampled_mean
 from hjbkit.dynamics.guided import Tempo, advance
-from hjbkit.dynamics.integrators.heun import has_failed
 from hjbkit.errors import ConvergenceError
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
@@ -21,7 +20,8 @@ from hjbkit.neural.soap import soap
 from hjbkit.neural.starts import fresh_starts, next_starts
 from hjbkit.returns.cells import layout
 from hjbkit.returns.network import QuantileNetwork
-from hjbkit.runtime.arrays import Array, hot_loop, select
+from hjbkit.runtime.arrays import Array, select
+from hjbkit.runtime.compilation import hot_loop
 from hjbkit.runtime.progress import log
 from hjbkit.verification.earnings import compiled_for, time_scale_of
 
@@ -42,7 +42,7 @@ class Surprises(NamedTuple):
 
 def learn(model: Model, found: Any, cells: int) -> QuantileNetwork:
     gather, horizon = compiled_for(found, _gather), float(model.horizon)
-    abrupt = model.has("stop") or has_boundaries(model)
+    abrupt = model.traits.stopping or model.traits.has_boundaries
     tempo = Tempo(np.float64(time_scale_of(model, found)), np.float64(0.04 if abrupt else 0.08))
     starts = State.of(model.space.sample(LANES))
     paths = gather(model, starts, tempo, 0)[0]
@@ -87,21 +87,17 @@ def _gather(
 
     def forward(state: State, key: Array) -> tuple[State, Any]:
         step_key, exit_key, fresh_key = jax.random.split(key, 3)
-        moved, control_variate, *_ = advance(model, found, found.control, state, tempo, step_key)
+        _, moved, control_variate, *_ = advance(model, found, found.control, state, tempo, step_key)
         onward = jnp.where(moved.event == 0, moved.discount * found.value(moved.state), 0)
         surprise = moved.reward + control_variate + onward - found.value(state)
-        if model.uses("quantile"):
+        if model.traits.random_exit:
             now, y = model.at(moved.state), moved.state.y
-            lottery = now.drawn_exit(y, jax.random.uniform(exit_key, state.t.shape)) - now.payoff(
-                "exit", y, nodes=32
-            )
-            surprise += jnp.where(
-                has_ended(moved.event), jnp.exp(-model.discount_rate * moved.duration) * lottery, 0
-            )
+            lottery = now.drawn_exit(y, jax.random.uniform(exit_key, state.t.shape)) - sampled_mean(now, y)
+            surprise += jnp.where(has_exited(moved.event), moved.discount * lottery, 0)
         over = has_failed(moved.event) | ~jnp.isfinite(surprise)
-        if model.has("stop"):
+        if model.traits.stopping:
             over |= found.stops(state) > 0
-        surprise, discount = select(over, (0, 0), (surprise, moved.discount))
+        surprise, discount = select(over, (0, 0), (surprise, moved.onward))
         return select(discount > 0, moved.state, fresh_starts(model, LANES, fresh_key)), (
             state,
             surprise,

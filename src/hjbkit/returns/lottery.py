@@ -11,7 +11,9 @@ from hjbkit.model.model import Model
 from hjbkit.model.probing import describe, in_region, landmarks
 from hjbkit.model.space import State
 from hjbkit.returns.cells import layout
-from hjbkit.runtime.arrays import Array, compiled, map_lanes
+from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.batching import map_lanes
+from hjbkit.runtime.compilation import compiled
 
 POINTS = 32
 """In each cell."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from hjbkit.grid.schemes.semi_lagrangian.kernels import inline, kernel
 from hjbkit.returns import cells
 from hjbkit.returns.cells import SHARPEST, TAIL, TINY, Layout
+from hjbkit.runtime.compilation import inline, kernel
 
 bent, meeting = inline(cells.bent), inline(cells.meeting)
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.model.space import Space, State, static
+from hjbkit.model.space import Space, State
 from hjbkit.neural.inputs import count_inputs, network_inputs
 from hjbkit.returns.cells import layout
 from hjbkit.returns.table import LocalLaws
-from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.arrays import Array, Reals, static
 from hjbkit.solution.representation import Variables
 from hjbkit.solution.smooth import query
 
@@ -20,7 +20,7 @@ WIDTH, MODES = 64, 9
 
 
 class Spread(NamedTuple):
-    log_variance: Array  # (lanes,)
+    log_variance: Reals
     shape: Array  # (lanes, cells), with mean zero and variance one
 
 

@@ -1,7 +1,7 @@
 """The statistical residual of a `ReturnDistribution`, with its own statistics differentiated across its cells."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,20 +11,20 @@ from hjbkit.model.probing import in_region
 from hjbkit.model.space import State
 from hjbkit.problem.arguments import as_array
 from hjbkit.problem.reading import read
+from hjbkit.returns.answers import LawAnswers
 from hjbkit.returns.cells import layout
 from hjbkit.returns.imputations import categorical_imputation, quantile_imputation
 from hjbkit.returns.representations import Categorical, Quantiles
 from hjbkit.returns.statistical import StatisticsJet, broadcast, motion_at, residual, state_numbers
-from hjbkit.runtime.arrays import compiled, float64, map_lanes
-
-if TYPE_CHECKING:
-    from hjbkit.returns.distribution import ReturnDistribution
+from hjbkit.runtime.batching import map_lanes
+from hjbkit.runtime.compilation import compiled
+from hjbkit.runtime.settings import float64
 
 DECILES = np.arange(1, 10) / 10
 
 
 @float64
-def own_residual(returns: ReturnDistribution, x: Any, z: Any, t: Any, regime: Any) -> np.ndarray:
+def own_residual(returns: LawAnswers, x: Any, z: Any, t: Any, regime: Any) -> np.ndarray:
     """Zero where the return is certain or infinite, and in the target."""
     solution, form = returns.solution, returns.representation
     model = solution.require_problem("residual").closed_loop(solution.policy)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hjbkit.dynamics.integrators.cubature import Stepping
+from hjbkit.grid.adapt.refinement import SAFETY, CellCounts, Sequel, refine_by_ratio
 from hjbkit.grid.adapt.truncation import Padding
 from hjbkit.grid.mesh.tensor import BEND, TensorMesh
 from hjbkit.model.model import Model
@@ -17,12 +18,14 @@ from hjbkit.returns.chain import BranchChain, LawSlice
 from hjbkit.returns.comparing import compare, has_atoms, mean_spread
 from hjbkit.returns.importance import Flow, Importance
 from hjbkit.returns.settling import settle
-from hjbkit.returns.table import INFINITE, Table
+from hjbkit.returns.table import Table
 from hjbkit.runtime.progress import log
 from hjbkit.solution.report import Report
 
 FIRST_CELLS, GROWTH = (16, 12, 6), (2, 1.6, 1.5)
 """By dimension."""
+ORDERS = np.linspace(1, 1.8, 17).tolist()
+"""From that of an atom to nearly that of the step."""
 AIM = 3e-3
 EFFORT = 10_000_000
 """The branches of 48 cells that a level may mix by default, each in under a microsecond."""
@@ -33,6 +36,7 @@ NOTHING = 1e-4
 
 class LawLevel(NamedTuple):
     table: Table  # with the padding
+    window: Table
     flows: list[Flow]  # of the survey alone
     unsettled: float
     work: int
@@ -44,58 +48,72 @@ class LawRefinement:
     noises: tuple[int, ...]
     aim: float
 
-    def climb(self, effort: float) -> tuple[Table, Report]:
+    def refined(self, effort: float) -> tuple[Table, Report]:
         """`effort` is a multiple of the default."""
-        space, growth = self.model.space, GROWTH[self.model.space.dim - 1]
-        cells = np.full((space.dim, 1), FIRST_CELLS[space.dim - 1])
-        padding, level, truncation, endless_variance = self._survey(cells)
-        gaps: list[float] = []
-        best = np.inf, level.table, 0
-        while True:
-            coarser, cells = level, np.round(growth * cells).astype(int)
+        dim = self.model.space.dim
+        growth = GROWTH[dim - 1]
+        first = np.full((dim, 1), FIRST_CELLS[dim - 1])
+        padding, surveyed, truncation, endless_variance = self._survey(first)
+        kept: list[tuple[float, Table, int]] = []
+
+        def solve(cells: CellCounts, coarser: LawLevel | None) -> LawLevel:
+            if coarser is None:
+                return surveyed
             log.info("the return on %d cells", cells.max())
-            padding, level = padding.attempt(
-                self.model, cells, functools.partial(self._level, guess=coarser.table)
-            )
-            table, doubt = level.table.window(), level.unsettled + truncation
-            gaps.append(gap := compare(table, coarser.table))
-            order = np.log(gaps[-2] / gap) / np.log(growth) if len(gaps) > 1 and gap * gaps[-2] > 0 else 1.4
-            ahead = 1.2 / (growth ** np.clip(order, 1, 1.8) - 1)
-            table.rows[:, -1] = ahead * table.rows[:, -1] + doubt * mean_spread(table)
+            return padding.attempt(self.model, cells, functools.partial(self._level, guess=coarser.table))[1]
+
+        def is_enough(cells: CellCounts, run: Sequel[LawLevel]) -> bool:
+            level = run.finest
+            table = level.window
+            other_errors = level.unsettled + truncation
+            table.rows[:, -1] = SAFETY * run.ahead * table.rows[:, -1] + other_errors * mean_spread(table)
             # Beside sharp atoms, iteration on a fine level may settle so poorly that a coarser one is better.
-            if level.unsettled < best[0] or len(gaps) == 1:
-                best = ahead * gap + doubt, table, len(level.table.first_means)
-            next_work = level.work * table.count / 48 * growth ** (space.dim + 1 + (len(table.times) > 1) / 2)
+            if not kept or level.unsettled < kept[0][0]:
+                kept[:] = [(SAFETY * run.error + other_errors, table, len(level.table.first_means))]
+            next_work = level.work * table.count / 48 * growth ** (dim + 1 + (len(table.times) > 1) / 2)
             aim = self.aim / 2 if has_atoms(table) else self.aim  # the distance is slow to show their masses
             spent = next_work > effort * EFFORT or cells.max() >= MOST_CELLS * np.sqrt(effort)
-            if ahead * gap <= max(aim, level.unsettled) or spent:
-                break
-        error, table, size = best
+            return SAFETY * run.error <= max(aim, level.unsettled) or spent
+
+        def distance(level: LawLevel, coarser: LawLevel) -> float:
+            return compare(level.window, coarser.table)
+
+        refine_by_ratio(solve, distance, first, growth, ORDERS, is_enough)
+        ((error, table, size),) = kept
         if endless_variance:
-            table.rows[table.rows[:, -2] > 1e-12 * mean_spread(table) ** 2, -2] = INFINITE
+            table.rows[table.rows[:, -2] > 1e-12 * mean_spread(table) ** 2, -2] = np.inf
         return table, Report("quantile grid", size, 0, error, table.mesh.shape, truncation=truncation)
 
     def _survey(self, cells: np.ndarray) -> tuple[Padding, LawLevel, float, bool]:
-        """The padding, the level, the doubt about its edge, and whether the variance is infinite."""
+        """The padding, the level, the error from its edge, and whether the variance is infinite."""
         # On a log axis the return may be a power law, which a cubic only follows across narrow cells.
         padding = Padding.survey(self.model.space, 2, np.where(self.model.space.logs, 3.0, BEND)[:, None])
-        shares, endless = [], False
-        while True:
-            padding, level = padding.attempt(self.model, cells, functools.partial(self._level, guess=None))
-            if not self.model.space.faces("open").any():
-                return padding, level, 0.0, False
-            mesh, (time, stakes, risks) = level.table.mesh, Importance.of(level.table, level.flows)
-            at_edge, risk_at_edge = mesh.outer_sums(stakes), mesh.outer_sums(risks)
-            # A variance is infinite if the edge's share of it grows with every widening.
-            shares.append(risk_at_edge.max())
-            endless |= len(shares) > 2 and 0.01 < shares[-3] < shares[-2] < shares[-1]
-            wider = padding.grown((at_edge > 10 * NOTHING) | ((risk_at_edge > 0.01) & (not endless)))
-            if np.array_equal(wider.share, padding.share) or wider.mesh(cells).size > 20_000:
-                padding.require_room(at_edge > 0.1)
-                endless |= bool(shares[-1] > 0.1)
-                matters = stakes + 0.1 * time + 0.1 * risks * (not endless)
-                return padding.trimmed(mesh, matters, NOTHING), level, float(at_edge.sum()), endless
-            padding = wider
+        if not self.model.space.faces("open").any():
+            return *padding.attempt(self.model, cells, functools.partial(self._level, guess=None)), 0.0, False
+        shares: list[float] = []
+
+        def is_endless() -> bool:
+            """A variance is infinite if the edge's share of it grows with every widening."""
+            return any(0.01 < shares[k] < shares[k + 1] < shares[k + 2] for k in range(len(shares) - 2))
+
+        def weighed(mesh: TensorMesh) -> tuple[LawLevel, Importance]:
+            level = self._level(mesh, None)
+            return level, Importance.of(level.table, level.flows)
+
+        def at_fault(result: tuple[LawLevel, Importance]) -> np.ndarray:
+            at_edge, risk = map(result[0].table.mesh.outer_sums, (result[1].stake, result[1].variance))
+            shares.append(risk.max())
+            return (at_edge > 10 * NOTHING) | ((risk > 0.01) & (not is_endless()))
+
+        padding, (level, (time, stakes, risks)) = padding.widened(
+            self.model, cells, weighed, at_fault, 20_000
+        )
+        mesh = level.table.mesh
+        at_edge = mesh.outer_sums(stakes)
+        padding.require_room(at_edge > 0.1)
+        endless = is_endless() or bool(shares[-1] > 0.1)
+        matters = stakes + 0.1 * time + 0.1 * risks * (not endless)
+        return padding.trimmed(mesh, matters, NOTHING), level, float(at_edge.sum()), endless
 
     def _level(self, mesh: TensorMesh, guess: Table | None) -> LawLevel:
         model, horizon, cells = self.model, float(self.model.horizon), int(mesh.cells.max())
@@ -124,7 +142,7 @@ class LawRefinement:
             np.concatenate(part[::-1]) for part in zip(*slices, strict=True)
         )
         table = Table.of(mesh, times, means, variance, np.array([bounds.min(), bounds.max()]), infeasible)
-        return LawLevel(table, flows[::-1], unsettled, work)
+        return LawLevel(table, table.window(), flows[::-1], unsettled, work)
 
     @functools.cached_property
     def _least_pace(self) -> float:
@@ -133,7 +151,7 @@ class LawRefinement:
 
 def active_noises(model: Model) -> tuple[int, ...]:
     """The Brownian motions that move anything. If there are more than states, one for each state stands in."""
-    if not model.has("diffusion"):
+    if not model.traits.noisy:
         return ()
     space, inside = model.space, model.space.sample(200)
     around = space.magnified(inside[:, :56], 3)

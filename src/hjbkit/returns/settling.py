@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hjbkit.returns.cells import layout, with_mean
-from hjbkit.returns.chain import BranchChain, LawSlice, Sums
+from hjbkit.returns.chain import BranchChain, LawSlice, expected_sum, split
 from hjbkit.returns.mixing import sweep
 
 MEMORY, PATIENCE, MOST_ROUNDS = 6, 25, 400
@@ -24,18 +24,23 @@ def settle(chain: BranchChain, guess: np.ndarray | None, focus: np.ndarray, prec
     `guess` holds cell means, and `focus` weighs the nodes.
     """
     cells, dim, known = layout(chain.known.means.shape[1]), chain.mesh.space.dim, chain.known
-    once, twice, bounds = Sums(chain.transitions(1), dim), Sums(chain.transitions(2), dim), chain.bounds()
-    value = once.of(np.sum(chain.chance * chain.reward, axis=1) + once.others @ known.value)
+    once, once_known = split(chain.transitions(1), dim)
+    squared = chain.transitions(2)
+    twice, twice_known = split(squared, dim)
+    bounds = chain.bounds()
+    value = expected_sum(once, np.sum(chain.chance * chain.reward, axis=1) + once_known @ known.value)
     outcomes = chain.reward + chain.discount * (chain.feet @ np.append(value, known.value)).reshape(
         chain.size, -1
     )
     risk = np.sum(chain.chance * (outcomes - value[:, None]) ** 2, axis=1)
     finite = np.isfinite(known.variance)
-    variance = twice.of(risk + twice.others @ np.where(finite, known.variance, 0), tolerance=1e-6).clip(0)
+    variance = expected_sum(
+        twice, risk + twice_known @ np.where(finite, known.variance, 0), tolerance=1e-6
+    ).clip(0)
     if guess is None:
         guess = value[:, None] + np.sqrt(variance)[:, None] * cells.normal
     table = np.vstack([with_mean(guess, value, bounds), known.means])
-    laws, loops = table[: chain.size], np.diff((twice.own != 0).indptr) > 0
+    laws, loops = table[: chain.size], np.diff((squared[:, : chain.size] != 0).indptr) > 0
     branches, feet = (
         (chain.chance, chain.reward, chain.discount),
         (chain.feet.indptr, chain.feet.indices, chain.feet.data),
@@ -49,7 +54,7 @@ def settle(chain: BranchChain, guess: np.ndarray | None, focus: np.ndarray, prec
     if nodes.size:
         order, steps = (
             np.append(nodes, nodes[::-1]),
-            twice.of(1.0 * (loops & (variance > 1e-12 * (focus @ variance))), tolerance=1e-2),
+            expected_sum(twice, 1.0 * (loops & (variance > 1e-12 * (focus @ variance))), tolerance=1e-2),
         )
         update(order)
         spread = np.abs(laws - value[:, None]) @ cells.masses
@@ -72,7 +77,7 @@ def settle(chain: BranchChain, guess: np.ndarray | None, focus: np.ndarray, prec
             laws[nodes] = anderson.next(before, after)
         laws[nodes] = best
     if not finite.all():
-        variance[twice.of(twice.others @ (1.0 * ~finite), tolerance=1e-6) > 1e-9] = np.inf
+        variance[expected_sum(twice, twice_known @ (1.0 * ~finite), tolerance=1e-6) > 1e-9] = np.inf
     laws = with_mean(np.maximum.accumulate(laws, axis=1), value, bounds)
     work = (chain.size + 2 * (rounds + 1) * len(nodes)) * chain.chance.shape[1]
     return Settled(LawSlice(laws, variance, bounds), risk, unsettled, work)

@@ -18,7 +18,10 @@ from hjbkit.model.space import State
 from hjbkit.problem.problem import Problem, require_problem
 from hjbkit.problem.reading import as_numbers, read
 from hjbkit.returns.imputations import Imputation
-from hjbkit.runtime.arrays import Array, compiled, is_traced, map_lanes
+from hjbkit.runtime.arrays import Array, is_traced
+from hjbkit.runtime.batching import map_lanes
+from hjbkit.runtime.compilation import compiled
+from hjbkit.runtime.settings import own_settings
 
 
 class StatisticalResidual(NamedTuple):
@@ -75,7 +78,7 @@ def statistical_residual(
         return jnp.ravel(jnp.asarray(statistics(x, **{name: given[name] for name in named}), x.dtype))
 
     example = _example(statistics_at, imputation, space.to_user(np.mean(space.window, axis=0))[:, 0])
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+    with own_settings(), jax.ensure_compile_time_eval():
         model = problem.closed_loop(policy)
         state, batch, inside = read(space, float(problem.model.horizon), x, t, regime, past_open=True)
         if 0 in (shape := broadcast(batch, z)):
@@ -106,7 +109,7 @@ def statistical_residual(
 
     # What is being traced keeps its own precision, in which its gradient will be taken.
     traced = is_traced(example, z, *state)
-    with contextlib.nullcontext() if traced else jax.enable_x64(True):
+    with contextlib.nullcontext() if traced else own_settings():
         cast = jax.tree.map(lambda a: jnp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), (local, z))
         found = (jax.jit if traced else reusing_code)(compute)(
             cast[0], jnp.broadcast_to(cast[1], shape).reshape(-1)
@@ -148,9 +151,13 @@ def motion_at(model: Model, state: State) -> ClosedLoopMotion:
 def _motion(model: Model, state: State) -> ClosedLoopMotion:
     now, y = model.at(state), state.y
     u = now.feedback(y)
-    noise, running = now.noise(y, u) * model.space.stretch(y), now.call("running", y, u)
+    noise, running = now.noise(y, u) * model.space.stretch(y), now.call(now.functions.running, y, u)
     return ClosedLoopMotion(
-        now.call("drift", y, u), noise, running, now.switching(y, u), model.discount_rate + 0 * state.t
+        now.call(now.functions.drift, y, u),
+        noise,
+        running,
+        now.switching(y, u),
+        now.discount(y, u) + 0 * state.t,
     )
 
 

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
+from hjbkit.errors import ProblemError
+from hjbkit.grid.mesh.interpolation import corners, time_slices
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.level import time_slices
 from hjbkit.model.space import Space, State
 from hjbkit.returns.cells import layout
 from hjbkit.runtime.arrays import Array, namespace
 from hjbkit.solution.representation import Variables
 
-INFINITE = 1e300
-"""Stands for an infinite variance, which could not be interpolated."""
+VERSION_1_INFINITY = 1e300
+"""What files of that version hold for an infinite variance."""
 
 
 class LocalLaws(NamedTuple):
@@ -46,7 +47,7 @@ class Table:
         infeasible: np.ndarray,
     ) -> Table:
         """Dead nodes take the law of the nearest live one."""
-        rows = np.column_stack([means, variance.clip(max=INFINITE), 0 * infeasible])
+        rows = np.column_stack([means, variance, 0 * infeasible])
         if infeasible.any():
             infeasible = mesh.layers(infeasible)
             apart = [1e3] + [1] * len(mesh.shape)
@@ -84,15 +85,16 @@ class Table:
         )
         nearest, total, weights = mesh.nearest(state.y, layer + regimes * (share > 0.5)), 0.0, 0.0
         for later, lag in enumerate((1 - share, share)[: len(self.times)]):
-            for node, weight in mesh.corners(state.y, layer + later * regimes):
+            for node, weight in corners(mesh, state.y, layer + later * regimes):
                 if self._jumps is not None:
                     apart = _apart(rows[node, :-2], rows[nearest, :-2], masses)
                     weight = weight * (apart <= xp.asarray(self._jumps)[nearest])
-                total, weights = total + (lag * weight)[:, None] * rows[node], weights + lag * weight
+                weight = lag * weight
+                counts = weight[:, None] > 0  # a variance may be infinite
+                total = total + weight[:, None] * xp.where(counts, rows[node], 0)
+                weights = weights + weight
         blend: Array = total / xp.reshape(weights, (-1, 1))
-        return LocalLaws(
-            blend[:, :-2], xp.where(blend[:, -2] < 1e-20 * INFINITE, blend[:, -2], np.inf), blend[:, -1]
-        )
+        return LocalLaws(blend[:, :-2], blend[:, -2], blend[:, -1])
 
     def variables(self) -> Variables:
         dimensions = (
@@ -106,17 +108,21 @@ class Table:
             "returns_variance": (dimensions, rows[..., -2]),
             "returns_error": (dimensions, rows[..., -1]),
             "returns_time": (("returns_time",), self.times),
+            "returns_levels": (("returns_edge",), layout(self.count).levels),
             "returns_bounds": (("side",), self.bounds),
         }
 
     @classmethod
     def restore(cls, stored: dict[str, np.ndarray], space: Space) -> Table:
         means = stored["returns_means"]
+        if not np.allclose(stored.get("returns_levels", own := layout(means.shape[-1]).levels), own):
+            raise ProblemError("This file's laws lie in other cells of levels, which needs a newer hjbkit.")
+        variance = stored["returns_variance"].ravel()
         cells = np.array(means.shape[2:-1])[:, None] - ~space.faces("periodic")[0]
         rows = np.column_stack(
             [
                 means.reshape(-1, means.shape[-1]),
-                stored["returns_variance"].ravel(),
+                np.where(variance == VERSION_1_INFINITY, np.inf, variance),
                 stored["returns_error"].ravel(),
             ]
         )

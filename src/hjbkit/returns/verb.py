@@ -10,10 +10,12 @@ from hjbkit.errors import AccuracyError, ProblemError
 from hjbkit.model.concavity import with_fastest_search
 from hjbkit.model.model import Model
 from hjbkit.model.probing import describe, in_region, scattered
+from hjbkit.model.scales import scales
 from hjbkit.model.space import State
 from hjbkit.problem.arguments import as_positive
+from hjbkit.returns.answers import Source
 from hjbkit.returns.certain import PointMass, lotteries
-from hjbkit.returns.distribution import ReturnDistribution, Source
+from hjbkit.returns.distribution import ReturnDistribution
 from hjbkit.returns.lottery import require_finite_mean
 from hjbkit.returns.refinement import AIM, FIRST_CELLS, LawRefinement, active_noises
 from hjbkit.returns.representations import Categorical, Quantiles
@@ -21,6 +23,8 @@ from hjbkit.returns.table import Table
 from hjbkit.runtime.threads import long_call
 from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
+lazy from hjbkit.returns.learning import learn
+lazy from hjbkit.returns.network import QuantileNetwork
 
 STATES = 256
 HOPELESS = 0.15
@@ -81,10 +85,12 @@ def return_distribution(
 
 
 def restore(solution: Solution, arrays: dict[str, np.ndarray], described: Any) -> ReturnDistribution:
-    kind: Any = {"point": PointMass, "table": Table}.get(described["kind"])
-    if described["kind"] == "network":
-        from hjbkit.returns.network import QuantileNetwork as kind
-    elif kind is None:
+    kind: Any = (
+        QuantileNetwork
+        if described["kind"] == "network"
+        else {"point": PointMass, "table": Table}.get(described["kind"])
+    )
+    if kind is None:
         raise ProblemError(
             f"This file holds a {described['kind']!r} distribution, which needs a newer hjbkit."
         )
@@ -100,18 +106,18 @@ def _law(solution: Solution, tol: float | None) -> tuple[Source, Report]:
     model, dim = problem.model, len(problem.states)
     closed = problem.closed_loop(solution.policy)
     noises = active_noises(closed)
-    random = bool(noises) or model.has("regimes")
-    if not (random or model.uses("quantile")):
+    random = bool(noises) or model.traits.switching
+    if not (random or model.traits.random_exit):
         return PointMass(), Report("point mass", 0, 0, 0)
+    if random and not model.traits.timed and scales(closed).least_discount < 0:
+        raise ProblemError("`return_distribution` takes a negative `discount_rate` only with a `horizon`.")
     aim, effort = (AIM, 1) if tol is None else (0.7 * tol, 20)
     if not random and dim <= 4:
         table = lotteries(solution, aim, effort)
         return table, Report("paths to the exit", len(table.rows), 0, 0, table.mesh.shape)
     if dim <= len(FIRST_CELLS):
-        return LawRefinement(closed, noises, aim).climb(effort)
-    from hjbkit.returns.learning import learn
-
-    if model.uses("quantile"):
+        return LawRefinement(closed, noises, aim).refined(effort)
+    if model.traits.random_exit:
         require_finite_mean(model)
     network = learn(with_fastest_search(model), found, 48)
     return network, Report("quantile network", sum(weight.size for weight in network.weights), 0, 0)
@@ -121,7 +127,7 @@ def _finite_states(model: Model, solution: Solution) -> State:
     state = model.space.in_all_regimes(model.space.sample(STATES))
     value = solution.representation.value(state)
     free = ~in_region(model, state, "obstacle")
-    for lane in np.flatnonzero(~np.isfinite(value) & free & model.random)[:1]:
+    for lane in np.flatnonzero(~np.isfinite(value) & free & model.traits.random)[:1]:
         raise ProblemError(
             f"The return has no finite mean at {describe(model, state, lane)}, where the value is "
             f"{float(model.sign) * value[lane]}. Narrow the window to where it is finite, or use hk.simulate."

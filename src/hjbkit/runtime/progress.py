@@ -4,19 +4,27 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+lazy from rich.console import Console
+lazy from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
 log = logging.getLogger("hjbkit")
 
 
 class _Display(logging.Handler):
     def __init__(self, title: str) -> None:
-        from rich.console import Console
-        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
         super().__init__()
         console = Console(stderr=True)
         columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         hidden = not (console.is_terminal or console.is_jupyter)
-        self.bar = Progress(*columns, console=console, transient=True, disable=hidden)
+        # What the user prints meanwhile goes where it would, and is not read as markup.
+        self.bar = Progress(
+            *columns,
+            console=console,
+            transient=True,
+            disable=hidden,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
         self.title, self.task = title, self.bar.add_task(title, total=None)
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.cliffs import clear_of_cliffs
+from hjbkit.dynamics.rollout.cliffs import clear_of_cliffs
 from hjbkit.errors import ProblemError
+from hjbkit.model.functions import ModelFunction
 from hjbkit.model.model import Model
 from hjbkit.model.space import Space, State
 from hjbkit.runtime.arrays import Array
@@ -19,7 +20,8 @@ from hjbkit.solution.smooth import Smooth, query
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Candidate(Smooth):
-    model: Model  # with a function "value"
+    model: Model
+    function: ModelFunction
     space: Space
     horizon: Array
     crossing_time: Array
@@ -29,7 +31,7 @@ class Candidate(Smooth):
 
     @query
     def value(self, state: State) -> Array:
-        return self.model.sign * self.model.at(state).call("value", state.y, confined=False)
+        return self.model.sign * self.model.at(state).call(self.function, state.y, confined=False)
 
     def error(self, state: State) -> Array:
         return 0 * state.y[0] + np.inf
@@ -42,7 +44,7 @@ class Candidate(Smooth):
     @query
     def stops(self, state: State) -> Array:
         value = self.value(state)
-        return self.model.at(state).payoff("stop", state.y) >= value - 1e-9 * jnp.abs(value)
+        return self.model.at(state).stop_payoff(state.y) >= value - 1e-9 * jnp.abs(value)
 
     def variables(self, sign: float) -> Variables:
         raise ProblemError(

@@ -1,21 +1,19 @@
 """A solution as a labelled dataset."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from hjbkit.runtime.arrays import float64
-
-if TYPE_CHECKING:
-    from hjbkit.solution.solution import Solution
+from hjbkit.runtime.settings import float64
+from hjbkit.solution.answers import Answers
 
 MOST_MESHED, SCATTERED = 4, 1024
 """With more states than that, the dataset has this many scattered points in place of a mesh."""
 
 
 @float64
-def to_dataset(solution: Solution) -> xr.Dataset:
+def to_dataset(solution: Answers) -> xr.Dataset:
     outline, found = solution.outline, solution.representation
     space = outline.space
 

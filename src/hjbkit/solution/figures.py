@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,12 +14,10 @@ from hjbkit.dynamics.simulation import simulate
 from hjbkit.errors import ProblemError, unknown_word
 from hjbkit.model.probing import tabulate
 from hjbkit.model.scales import scales
-from hjbkit.runtime.arrays import float64
+from hjbkit.runtime.settings import float64
+from hjbkit.solution.answers import Answers
 from hjbkit.solution.queries import ask
 from hjbkit.solution.view import View
-
-if TYPE_CHECKING:
-    from hjbkit.solution.solution import Solution
 
 PANELS = ("value", "policy", "trajectories", "residual", "error")
 NEED_MODEL = ("trajectories", "residual")
@@ -29,7 +27,7 @@ STOP = -1
 """The part of the policy that says where to stop, beside the components of the control."""
 
 
-def policy_parts(solution: Solution, shown: Sequence[int] = (0, 1)) -> list[int]:
+def policy_parts(solution: Answers, shown: Sequence[int] = (0, 1)) -> list[int]:
     """Of many controls, those of the `shown` axes if each axis has one, and else the first two."""
     outline, size = solution.outline, int(np.prod(solution.outline.control_shape))
     components = range(size) if size <= 4 else shown if size == len(outline.states) else (0, 1)
@@ -37,7 +35,7 @@ def policy_parts(solution: Solution, shown: Sequence[int] = (0, 1)) -> list[int]
 
 
 def draw(
-    solution: Solution, panels: Sequence[str], at: Mapping[str, float] | None, t: float, regime: int | None
+    solution: Answers, panels: Sequence[str], at: Mapping[str, float] | None, t: float, regime: int | None
 ) -> Figure:
     for panel in panels:
         if panel not in PANELS:
@@ -69,7 +67,7 @@ def panel_grid(count: int) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def _value(axes: Axes, solution: Solution, view: View) -> str:
+def _value(axes: Axes, solution: Answers, view: View) -> str:
     name, value = "value" if solution.outline.sign > 0 else "cost", view.sample(solution.value)
     draw_field(axes, view, value, name, cmap="viridis")
     if view.is_map:
@@ -82,7 +80,7 @@ def _value(axes: Axes, solution: Solution, view: View) -> str:
     return name.capitalize() + (", infinite in grey" if view.is_map and np.ma.is_masked(value) else "")
 
 
-def _policy(axes: Axes, solution: Solution, view: View, part: int) -> str:
+def _policy(axes: Axes, solution: Answers, view: View, part: int) -> str:
     value, name = view.sample(solution.value), f"u[{part}]" if solution.outline.control_shape else "u"
     u = view.sample(solution.should_stop if part == STOP else solution.policy.tabulated)
     u = np.ma.array(u.data.reshape(*value.shape, -1)[..., part], mask=value.mask)
@@ -103,9 +101,9 @@ def _policy(axes: Axes, solution: Solution, view: View, part: int) -> str:
 
 
 @float64
-def _trajectories(axes: Axes, solution: Solution, view: View) -> str:
+def _trajectories(axes: Axes, solution: Answers, view: View) -> str:
     problem = solution.require_problem("trajectories")
-    random = problem.model.has("diffusion")
+    random = problem.model.traits.noisy
     starts = view.mesh(2 if view.is_map and random else 4 if view.is_map or random else 10).reshape(
         -1, len(view.anchor)
     )
@@ -117,9 +115,11 @@ def _trajectories(axes: Axes, solution: Solution, view: View) -> str:
         axes.contourf(*view.coordinates, 1.0 * value.mask, [0.5, 1.5], colors=[INFINITE])
     if not feasible.any():
         return "No finite values to start from"
-    model = problem.closed_loop(solution.policy) if problem.model.continuous else problem.model
+    model = (
+        problem.closed_loop(solution.policy) if problem.model.traits.continuous_controls else problem.model
+    )
     duration = min(
-        (8 if view.is_map else 3) * scales(model).crossing_time, 5 / max(problem.objective.rate, 1e-300)
+        (8 if view.is_map else 3) * scales(model).crossing_time, 5 / max(float(model.discount_rate), 1e-300)
     )
     paths = simulate(
         problem, solution.policy, starts[feasible], duration=duration, t=view.t, regime=regimes[feasible]
@@ -143,7 +143,7 @@ def _trajectories(axes: Axes, solution: Solution, view: View) -> str:
     return "Trajectories"
 
 
-def _residual(axes: Axes, solution: Solution, view: View) -> str:
+def _residual(axes: Axes, solution: Answers, view: View) -> str:
     residual = view.sample(solution.residual)
     limit = (
         max(np.quantile(np.abs(residual.data), 0.98), 1e-9 * np.ptp(view.sample(solution.value).data)) or 1.0
@@ -152,7 +152,7 @@ def _residual(axes: Axes, solution: Solution, view: View) -> str:
     return "HJB residual"
 
 
-def _error(axes: Axes, solution: Solution, view: View) -> str:
+def _error(axes: Axes, solution: Answers, view: View) -> str:
     draw_field(axes, view, view.sample(solution.error), "absolute error", cmap="magma_r")
     return "Estimated error"
 
@@ -182,12 +182,12 @@ def draw_field(
     return None
 
 
-def _contours(axes: Axes, solution: Solution, view: View, value: np.ma.MaskedArray, colour: str) -> None:
+def _contours(axes: Axes, solution: Answers, view: View, value: np.ma.MaskedArray, colour: str) -> None:
     if value.count() and np.ma.ptp(value) > 0:
         axes.contour(
             *view.coordinates, value, 12, colors=colour, linewidths=0.5, alpha=0.7, linestyles="solid"
         )
-    if solution.problem and (model := solution.problem.model).has("target"):
+    if solution.problem and (model := solution.problem.model).traits.target:
         level = view.sample(
             functools.partial(ask, view.outline, lambda s: tabulate(model, ["target"], s)["target"])
         )[0]

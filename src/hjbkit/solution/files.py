@@ -1,26 +1,29 @@
-"""The file format: classic NetCDF with a version, a checksum and no code."""
+"""The file format: NetCDF with a version, a checksum and no code."""
 
 import dataclasses
+import gzip
 import json
+import math
 import os
+import shutil
 import tempfile
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from hjbkit.errors import ProblemError
 from hjbkit.problem.axis import Axis
+from hjbkit.solution.answers import Answers
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.report import Report
 from hjbkit.solution.representation import Variables
 
-if TYPE_CHECKING:
-    from hjbkit.solution.solution import Solution
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+MOST_CLASSIC_BYTES = 2**31 - 4
+"""Of one array in a classic file. A larger one takes NetCDF-4."""
 
 
 class Stored(NamedTuple):
@@ -33,7 +36,7 @@ class Stored(NamedTuple):
 
 
 def write(
-    solution: Solution, path: str | os.PathLike[str], more: Variables | None = None, returns: Any = None
+    solution: Answers, path: str | os.PathLike[str], more: Variables | None = None, returns: Any = None
 ) -> None:
     """A return distribution adds `more` variables, and the description of its `returns`."""
     outline = solution.outline
@@ -67,7 +70,7 @@ def write_file(
     """Replace the file in one step, so that a failure leaves the earlier one whole."""
     path, attributes = (
         Path(path).expanduser().resolve(),
-        {"kind": kind, "description": json.dumps(description)},
+        {"kind": kind, "description": json.dumps(_plain(description), allow_nan=False)},
     )
     dataset = xr.Dataset(
         variables, attrs={"format": "hjbkit", "format_version": FORMAT_VERSION, **attributes}
@@ -79,9 +82,15 @@ def write_file(
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".hjbkit-") as folder:
             draft = Path(folder, "draft.nc")
-            dataset.to_netcdf(draft, engine="scipy")
+            is_classic = all(array.nbytes <= MOST_CLASSIC_BYTES for array in dataset.variables.values())
+            dataset.to_netcdf(draft, engine="scipy" if is_classic else "netcdf4")
+            if path.suffix == ".gz":
+                with draft.open("rb") as plain, gzip.open(draft := Path(folder, path.name), "wb") as packed:
+                    shutil.copyfileobj(plain, packed)
             with draft.open("rb+") as written:
                 os.fsync(written.fileno())
+            if path.is_file():
+                shutil.copymode(path, draft)
             draft.replace(path)
     except OSError as error:
         raise ProblemError(
@@ -98,7 +107,7 @@ def read_file(path: str | os.PathLike[str]) -> tuple[str, Any, dict[str, np.ndar
         f"{path} is damaged, or is no file from `Solution.save`. Restore it or solve again."
     )
     try:
-        dataset = xr.load_dataset(path, decode_cf=False)
+        dataset = _dataset(path)
         version = int(dataset.attrs["format_version"])
         whole = version > FORMAT_VERSION or dataset.attrs["checksum"] == _checksum(dataset)
     except PermissionError as error:
@@ -133,6 +142,23 @@ def read(path: str | os.PathLike[str]) -> Stored:
     )
     report = Report.restore(description["report"])
     return Stored(kind, arrays, outline, report, description["evaluated"], description.get("returns"))
+
+
+def _dataset(path: Path) -> xr.Dataset:
+    """Going by the contents, since the name may say otherwise."""
+    contents = path.read_bytes()
+    if contents.startswith(b"\x1f\x8b"):
+        contents = gzip.decompress(contents)
+    return xr.load_dataset(
+        contents, engine="scipy" if contents.startswith(b"CDF") else "netcdf4", decode_cf=False
+    )
+
+
+def _plain(described: Any) -> Any:
+    """JSON has no infinity, so an unknown error is null."""
+    if isinstance(described, dict):
+        return {key: _plain(value) for key, value in described.items()}
+    return None if isinstance(described, float) and not math.isfinite(described) else described
 
 
 def _probe_name(name: str) -> str:

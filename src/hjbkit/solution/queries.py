@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.errors import ProblemError
-from hjbkit.model.space import Space, State, static
+from hjbkit.model.space import Space, State
 from hjbkit.problem.problem import Problem
 from hjbkit.problem.reading import read
-from hjbkit.runtime.arrays import Array, is_traced, quick_call
+from hjbkit.runtime.arrays import Array, Controls, is_traced, static
+from hjbkit.runtime.compilation import quick_call
+from hjbkit.runtime.settings import own_settings
 from hjbkit.solution.outline import Outline
 from hjbkit.solution.representation import Representation
 
@@ -34,7 +36,7 @@ def ask(
     """Apply `query`, which gives `shape` per lane, to the user's states."""
     dtype = jnp.result_type(float)
     result: Array
-    with jax.enable_x64(True):
+    with own_settings():
         state, batch, inside = read(outline.space, outline.horizon, x, t, regime, past_open)
         if is_traced(*state):
             result = jnp.where(inside, query(state), jnp.nan).astype(dtype)
@@ -61,8 +63,8 @@ class Policy:
 
     @functools.cached_property
     def _short_cuts(self) -> list[Callable[[np.ndarray], np.ndarray]]:
-        """The checks and the law in one compiled call, for control loops. A costly law has a cheap one before it."""
-        with jax.enable_x64(True):
+        """The checks and the feedback in one compiled call, for control loops. A cheap try may come first."""
+        with own_settings():
             feedback, space = self.representation.feedback, self.outline.space
         cheap = getattr(type(feedback), "where_plain", None)
         feedbacks = [jax.tree_util.Partial(cheap, feedback), feedback] if cheap else [feedback]
@@ -84,7 +86,7 @@ class Policy:
             True,
         )
 
-    def normal_form(self, problem: Problem) -> dict[str, Any]:
+    def normal_form(self, problem: Problem) -> tuple[Any, Any]:
         """The policy and its stopping rule as model functions of `problem`, which may be a variant."""
         outline, found = self.outline, self.representation
         own = len(outline.states), outline.regimes, outline.control_shape
@@ -94,16 +96,11 @@ class Policy:
                 "This policy is for {} states, {} regimes and controls of shape {}, but the problem has "
                 "{}, {} and {}.".format(*own, *other)
             )
-        feedbacks = {
-            "policy": found.feedback,
-            "stop rule": found.stop_feedback if problem.model.has("stop") else None,
-        }
-        uses = frozenset(["t"] if outline.horizon < np.inf else [])
-        return {
-            name: jax.device_put(_Feedback(outline.space, feedback, uses))
-            for name, feedback in feedbacks.items()
-            if feedback
-        }
+        uses = frozenset(["x", "t"] if outline.horizon < np.inf else ["x"])
+        stop_rule = found.stop_feedback if problem.model.traits.stopping else None
+        return _Feedback(outline.space, found.feedback, uses), stop_rule and _Feedback(
+            outline.space, stop_rule, uses
+        )
 
 
 def _one_state(outline: Outline, x: Any, t: Any, regime: Any) -> np.ndarray | None:
@@ -130,5 +127,5 @@ class _Feedback:
     feedback: Any
     uses: frozenset[str] = static()
 
-    def __call__(self, x: Array, u: Array, t: Array, regime: Array) -> Array:
+    def __call__(self, params: list[Array], x: Array, u: Controls, t: Array, regime: Array) -> Array:
         return self.feedback(State.of(self.space.confine(self.space.from_user(x)), t, regime))

@@ -21,17 +21,20 @@ class Report:
     infinite_share: float = 0.0
     """The share of the window in which the value is infinite."""
     undecided_share: float = 0.0
-    """The share on which the last two grids disagree about that."""
+    """The share on which that is in doubt: the last two grids disagree, or no evidence backs it."""
     verified: bool | None = None
     """Whether a network passed `verify`."""
     measure: str = "the value's range"
     """What `error` is divided by."""
     advice: str = ""
     """What to try, if the error is large."""
+    traits: str = ""
+    """The facts about the model from which a grid's scheme was chosen."""
 
     @classmethod
     def restore(cls, fields: Any) -> Report:
-        return cls(**fields | {"points": tuple(fields["points"])})
+        unknown = {name: float("inf") for name in ("error", "truncation") if fields[name] is None}
+        return cls(**fields | unknown | {"points": tuple(fields["points"])})
 
     def __str__(self) -> str:
         rows = {"method": self.method}

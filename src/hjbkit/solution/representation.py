@@ -6,7 +6,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, compiled, map_lanes
+from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.batching import map_lanes
+from hjbkit.runtime.compilation import compiled
 
 type Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
 """Named arrays with named dimensions, as a file holds them."""

@@ -15,7 +15,9 @@ from hjbkit.dynamics.hamiltonian import (
 )
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, compiled, lanes_for, map_lanes, namespace
+from hjbkit.runtime.arrays import Array, Controls, States, namespace
+from hjbkit.runtime.batching import lanes_for, map_lanes
+from hjbkit.runtime.compilation import compiled
 from hjbkit.solution.representation import Representation
 
 
@@ -29,8 +31,8 @@ class Jet(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, found: Any, state: State, curved: bool = True, switched: bool = True) -> Jet:
-        curvature = found.curvature(state) if curved and model.has("diffusion") else None
-        regimes = range(model.space.regimes if switched and model.has("regimes") else 0)
+        curvature = found.curvature(state) if curved and model.traits.noisy else None
+        regimes = range(model.space.regimes if switched and model.traits.switching else 0)
         by_regime = [found.value(state._replace(regime=0 * state.regime + k)) for k in regimes]
         stacked = namespace(*state).stack(by_regime) if by_regime else None
         return cls(found.value(state), found.gradient(state), curvature, stacked)
@@ -38,26 +40,28 @@ class Jet(NamedTuple):
     @classmethod
     def for_choosing(cls, model: Model, found: Any, state: State) -> Jet:
         """Without the terms that no control can change."""
-        steered = [name for name, function in model.functions.items() if "u" in function.uses]
-        curved = "diffusion" in steered and not model.has("policy")
-        return cls.of(model, found, state, curved, "regimes" in steered)
+        curved = model.is_steering("diffusion") and not model.traits.closed_loop
+        return cls.of(model, found, state, curved, model.is_steering("regimes"))
 
-    def derivatives(self, model: Model, y: Array) -> ValueDerivatives:
-        known = self.by_regime is not None
-        switched = jnp.maximum(self.by_regime, -1e100) - jnp.maximum(self.value, -1e100) if known else None
-        return derivatives_at(model, y, self.gradient, self.curvature, switched)
+    def derivatives(self, model: Model, y: States) -> ValueDerivatives:
+        switched = None
+        if self.by_regime is not None:
+            switched = jnp.where(self.value > -jnp.inf, self.by_regime - self.value, 0)
+        return derivatives_at(model, y, self.value, self.gradient, self.curvature, switched)
 
 
 def greedy(
     model: Model, state: State, jet: Jet, crossing_time: Array, drag: Callable[[Array], Array] | None = None
 ) -> Array:
     model, y = model.at(state), state.y
-    return best_control(model, y, jet.derivatives(model, y), constraint_at(model, y, crossing_time), drag)[0]
+    return best_control(
+        model, y, jet.derivatives(model, y), constraint_at(model, y, crossing_time), drag
+    ).control
 
 
-def going_on(model: Model, y: Array, u: Array, jet: Jet, rate: Array) -> Array:
+def going_on(model: Model, y: States, u: Controls, jet: Jet, rate: Array) -> Array:
     """The HJB equation's left side under `u`, stopping aside."""
-    return hamiltonian(model, y, u, jet.derivatives(model, y)) + rate - model.discount_rate * jet.value
+    return hamiltonian(model, y, u, jet.derivatives(model, y)) + rate - model.discount(y, u) * jet.value
 
 
 def residual(
@@ -76,6 +80,6 @@ def _residual(
 ) -> Array:
     u = given[0] if given else greedy(model, state, jet, crossing_time)
     model, y = model.at(state), state.y
-    waiting, stopping = going_on(model, y, u, jet, rate), model.payoff("stop", y) - jet.value
+    waiting, stopping = going_on(model, y, u, jet, rate), model.stop_payoff(y) - jet.value
     left = jnp.where(given[1], stopping, waiting) if given else jnp.maximum(waiting, stopping)
-    return jnp.where((model.level("target", y) <= 0) | (jet.value == -jnp.inf), 0, left)
+    return jnp.where((model.target_level(y) <= 0) | (jet.value == -jnp.inf), 0, left)

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.model.space import Space, State
-from hjbkit.runtime.arrays import Array, compiled, lanes_for, map_lanes
+from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.batching import lanes_for, map_lanes
+from hjbkit.runtime.compilation import compiled
 
 Self = TypeVar("Self")
 

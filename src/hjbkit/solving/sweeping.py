@@ -1,12 +1,7 @@
 """`sweep`: many problems, here or on any executor."""
 
-import contextlib
 import functools
-import multiprocessing.connection
-import os
 import pickle
-import subprocess
-import sys
 import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +13,10 @@ import numpy as np
 
 from hjbkit.errors import AccuracyError, Error, ProblemError
 from hjbkit.problem.problem import Problem, require_problem
+from hjbkit.runtime.memory import sharers
+from hjbkit.runtime.processes import in_fresh_process, is_forked
 from hjbkit.runtime.progress import log
-from hjbkit.runtime.threads import OWNER
+from hjbkit.runtime.threads import CORES
 from hjbkit.solution.solution import Solution
 from hjbkit.solving.verbs import Solver, require_solver, solve
 
@@ -43,10 +40,11 @@ def sweep(
     def begin(problem: Problem) -> Callable[[], Solution | Error]:
         if executor is None:
             return functools.partial(solve, problem, solver)
+        workers = min(_workers(executor), len(problems))
         if isinstance(executor, ThreadPoolExecutor):
-            futures.append(executor.submit(solve, problem, solver))
+            futures.append(executor.submit(_solve_sharing, workers, problem, solver))
             return futures[-1].result
-        futures.append(future := executor.submit(_work, cloudpickle.dumps((problem, solver))))
+        futures.append(future := executor.submit(_work, cloudpickle.dumps((workers, problem, solver))))
         return lambda: _received(pickle.loads(future.result()), problem, solver)
 
     try:
@@ -79,7 +77,8 @@ def _labelled(error: Error, index: int, problem: Problem) -> Error:
         return leaf.tolist() if np.size(leaf) <= 8 else f"array of shape {leaf.shape}"
 
     params = "" if problem.params is None else f"params={jax.tree.map(brief, problem.params)!r:.500} and "
-    error.args = (f"Problem {index}, with {params}discount_rate={problem.objective.rate:g}: {error}",)
+    rate = "a function" if callable(problem.objective.rate) else f"{problem.objective.rate:g}"
+    error.args = (f"Problem {index}, with {params}discount_rate={rate}: {error}",)
     error.params = problem.params  # type: ignore[attr-defined]
     return error
 
@@ -99,32 +98,17 @@ def _attached(result: Any, problem: Problem | None) -> Any:
     return result.with_problem(problem) if isinstance(result, Solution) else result
 
 
+def _workers(executor: Any) -> int:
+    """On one machine. A Dask client does not say, and starts one for each core by default."""
+    return getattr(executor, "_max_workers", CORES)
+
+
+def _solve_sharing(workers: int, problem: Problem, solver: Solver | None) -> Solution:
+    with sharers.set(workers):
+        return solve(problem, solver)
+
+
 def _work(job: bytes) -> bytes:
-    if os.getpid() == OWNER:
-        return cloudpickle.dumps(_attached(_outcome(lambda: solve(*pickle.loads(job))), None))
-    try:
-        _fresh_process().send_bytes(job)
-        return _fresh_process().recv_bytes()
-    except EOFError, OSError:
-        _fresh_process.cache_clear()
-        raise Error("Its process died, perhaps for lack of memory.") from None
-
-
-@functools.cache
-def _fresh_process() -> multiprocessing.connection.Connection:
-    """Not by `multiprocessing`, which would run the user's script again."""
-    ours, theirs = multiprocessing.Pipe()
-    with theirs:
-        path = [*map(str, sys.path)]
-        code = f"import sys; sys.path[:] = {path!r}; import {__name__} as m; m._serve({theirs.fileno()})"
-        subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
-    return ours
-
-
-def _serve(handle: int) -> None:
-    with (
-        multiprocessing.connection.Connection(handle) as pipe,
-        contextlib.suppress(EOFError, ConnectionError),
-    ):
-        while True:
-            pipe.send_bytes(_work(pipe.recv_bytes()))
+    if is_forked():
+        return in_fresh_process(_work, job)
+    return cloudpickle.dumps(_attached(_outcome(lambda: _solve_sharing(*pickle.loads(job))), None))

@@ -10,6 +10,7 @@ from hjbkit.model.probing import landmarks, require_defined
 from hjbkit.problem.problem import Problem, require_problem
 from hjbkit.runtime.threads import long_call
 from hjbkit.solution.solution import Solution
+lazy from hjbkit.neural.solver import Neural
 
 
 @runtime_checkable
@@ -35,11 +36,7 @@ def evaluate(problem: Problem, policy: Any, solver: Solver | None = None, *, sto
 
 
 def default_solver(problem: Problem) -> Callable[..., Solver]:
-    if len(problem.states) <= MOST_STATES:
-        return Grid
-    from hjbkit.neural.solver import Neural
-
-    return Neural
+    return Grid if len(problem.states) <= MOST_STATES else Neural
 
 
 def require_solver(solver: Any) -> None:

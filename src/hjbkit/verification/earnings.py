@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.events import Event, event_at, has_boundaries
+from hjbkit.dynamics.events import Event, event_at, has_failed
 from hjbkit.dynamics.guided import Tempo, advance, pace, typical_time
-from hjbkit.dynamics.integrators.heun import has_failed
-from hjbkit.dynamics.probes import probe_returns, rival_controls
+from hjbkit.dynamics.rollout.probes import probe_returns, rival_controls
 from hjbkit.model.model import Model
 from hjbkit.model.probing import scattered
 from hjbkit.model.program import reusing_code
 from hjbkit.model.scales import scales
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, compiled, hot_loop, select
+from hjbkit.runtime.arrays import Array, Controls, select
+from hjbkit.runtime.compilation import compiled, hot_loop
 from hjbkit.solution.smooth import Smooth
 
 GROUP, STEPS_PER_CALL = 128, 16
@@ -55,12 +55,12 @@ class Trial:
 
     def __init__(self, model: Model, found: Any, time_scale: float, haste: float = 1.0) -> None:
         self.model, self.found = model, found
-        abrupt = model.has("stop") or has_boundaries(model)
+        abrupt = model.traits.stopping or model.traits.has_boundaries
         share, fading = (
-            (0.02 if abrupt else 0.05) if model.random else 0.01,
+            (0.02 if abrupt else 0.05) if model.traits.random else 0.01,
             float(model.discount_rate) * time_scale,
         )
-        if fading and model.is_endless:  # under a weak discount, the bias of the steps adds up for long
+        if fading and model.traits.endless:  # under a weak discount, the bias of the steps adds up for long
             share = np.clip(0.25 * np.sqrt(fading), 0.004, share)
         self.tempo = Tempo(np.float64(time_scale), np.float64(haste * share))
         self._follow, self._probe = compiled_for(found, _follow), compiled_for(found, _probe)
@@ -83,20 +83,20 @@ class Trial:
                 return outcome
             if now.total < hopeless or (spent and rate):
                 break
-            if model.has("final") and not spent:
+            if model.traits.timed and not spent:
                 continue
             # No path ever pays a value that outgrows the discount, or one that is left when payments have ceased.
             halfway, is_bubble = history[call // 2], promised > BUBBLE * (history[0].promised + spread)
             stuck = (
-                not model.random
+                not model.traits.random
                 and now.weight == halfway.weight
                 and promised > 0.9 * halfway.promised
                 and elapsed > 2 * self.settled
             )
-            if is_bubble or spent or stuck or (ceased and model.is_endless and elapsed > LULL):
+            if is_bubble or spent or stuck or (ceased and model.traits.endless and elapsed > LULL):
                 return outcome
             if promised <= REMAINDER * spread and (
-                now.weight < REMAINDER or (ceased and not model.is_endless)
+                now.weight < REMAINDER or (ceased and not model.traits.endless)
             ):
                 break
             if (
@@ -116,7 +116,7 @@ class Trial:
 
     def probe(self, starts: State, key: Array) -> np.ndarray:
         """The returns of other plans, (plans, starts, paths)."""
-        paths = np.zeros(16 if self.model.random else 1)
+        paths = np.zeros(16 if self.model.traits.random else 1)
         return np.asarray(self._probe(self.model, self.tempo, starts, paths, key))
 
 
@@ -130,7 +130,7 @@ def _follow(
             outcome,
             jax.random.fold_in(key, call * STEPS_PER_CALL + k),
         )
-        moved, control_variate, *_ = advance(model, found, found.control, state, tempo, step_key)
+        _, moved, control_variate, *_ = advance(model, found, found.control, state, tempo, step_key)
 
         def paid(gain: Array, control_variate: Array) -> tuple[Array, Array]:
             return earned + weight * gain, turnover + weight * jnp.abs(gain + control_variate)
@@ -138,8 +138,8 @@ def _follow(
         end, gains = select(
             has_failed(moved.event), (state, (0, 0)), (moved.state, (moved.reward, control_variate))
         )
-        after = Outcome(end, *paid(*gains), weight * moved.discount, moved.event)
-        if model.has("stop"):
+        after = Outcome(end, *paid(*gains), weight * moved.onward, moved.event)
+        if model.traits.stopping:
             stopped = Outcome(state, *paid(_stop_payoff(model, state), 0), 0.0, Event.STOP.value)
             after = select((found.stops(state) > 0) & (stopped.earned > -jnp.inf), stopped, after)
         return select(weight > 0, after, outcome)
@@ -160,7 +160,7 @@ def _stop_payoff(model: Model, state: State) -> Array:
     """It cannot be had once the process is over."""
     model = model.at(state)
     over = (event_at(model, state.y) > 0) | (state.t >= model.horizon)
-    return jnp.where(over, -jnp.inf, model.payoff("stop", state.y))
+    return jnp.where(over, -jnp.inf, model.stop_payoff(state.y))
 
 
 _compiled = functools.cache(hot_loop)
@@ -180,5 +180,5 @@ def time_scale_of(model: Model, found: Any) -> float:
 
 
 @compiled
-def _pace(model: Model, state: State, u: Array) -> Array:
+def _pace(model: Model, state: State, u: Controls) -> Array:
     return pace(model.at(state), state.y, u)

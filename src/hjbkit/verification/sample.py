@@ -27,7 +27,7 @@ class Sample(NamedTuple):
     def of(cls, model: Model, found: Any) -> Sample:
         regimes = np.random.default_rng(0).permutation(STATES) % model.space.regimes
         state = State.of(model.space.sample(STATES), 0.0, regimes)
-        value, count = found.value(state), GROUP if model.random else 4 * GROUP
+        value, count = found.value(state), GROUP if model.traits.random else 4 * GROUP
         free = ~in_region(model, state, "obstacle")
         for lane in np.flatnonzero(~(value < np.inf) & free)[:1]:
             raise ProblemError(

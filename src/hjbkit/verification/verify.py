@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
-from hjbkit.dynamics.events import Event
-from hjbkit.dynamics.integrators.heun import has_failed
+from hjbkit.dynamics.events import Event, has_failed
 from hjbkit.errors import ProblemError
 from hjbkit.model.concavity import with_fastest_search
 from hjbkit.model.model import Model
@@ -139,7 +138,7 @@ def _best_other_plan(trial: Trial, starts: State, key: jax.Array) -> np.ndarray:
 def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key: jax.Array) -> Outcome:
     """Outcomes (starts, paths), with more paths for as long as their noise hides the gap."""
     groups = _batches_of(trial.model, starts)
-    if not trial.model.random:
+    if not trial.model.traits.random:
         parts = on_all_cores(lambda group: trial.earn(group, spread, key), groups)
         return jax.tree.map(lambda *fields: np.concatenate(fields, axis=-1)[..., None], *parts)
     batches: list[Outcome] = []
@@ -160,7 +159,7 @@ def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key
 
 
 def _batches_of(model: Model, starts: State) -> list[State]:
-    if model.random:
+    if model.traits.random:
         return [starts.take(np.arange(len(starts.t)).repeat(PATHS))]
     return [starts.take(slice(k, k + GROUP)) for k in range(0, len(starts.t), GROUP)]
 

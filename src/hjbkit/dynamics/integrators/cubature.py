@@ -13,23 +13,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.dynamics.chance import switch_chances
-from hjbkit.dynamics.events import Event, flow, margin
+from hjbkit.dynamics.events import (
+    Arc,
+    Event,
+    Margins,
+    Transition,
+    at_horizon,
+    conclude,
+    first_event,
+    margins,
+)
+from hjbkit.dynamics.integrators.runge_kutta import flow
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, compiled, select, total
+from hjbkit.runtime.arrays import Array, Controls, Flags, Reals, States, select, total
+from hjbkit.runtime.compilation import compiled
 
 NEARLY = 1.03
 """A branch ends if it would by going this many times as far."""
+AT_ONCE = 1e-3
+"""An end within this share of a step counts as reached."""
 
 
-class Branches(NamedTuple):
+class _Branches(NamedTuple):
     """The last two axes of each field are (branches, lanes)."""
 
-    chance: Array
-    reward: Array  # with the payoff if the branch has ended, unless that is random
-    foot: State
-    goes_on: Array
-    draws_exit: Array
+    probability: Array
+    arc: Arc
+    regime: Array
+    event: Array
+    share: Array  # of the arc at which the event lies; infinite without one
 
 
 class Stepping(NamedTuple):
@@ -57,38 +70,46 @@ def cubature(noises: int) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.partial(compiled, static_argnums=1)
 def branch(
-    model: Model, noises: tuple[int, ...], stepping: Stepping, state: State, widths: Array
-) -> Branches:
-    """`noises` are the Brownian motions that matter, and `widths` (d, lanes) the lengths that count as large."""
-    now, y = model.at(state), state.y
+    model: Model, noises: tuple[int, ...], stepping: Stepping, state: State, widths: States
+) -> Transition:
+    """The last two axes of each field are (branches, lanes). A random exit payoff is left for the caller to draw.
+
+    `noises` are the Brownian motions that matter, and `widths` the lengths that count as large.
+    """
+    now = model.at(state)
+    y = state.y
     u = now.feedback(y)
     pace = jnp.maximum(2 * jnp.abs(now.drift(y, u)) / widths, 48 * now.variance(y, u) / widths**2).max(axis=0)
-    pace = jnp.maximum(jnp.maximum(pace, 3 * total(now.switching(y, u))), stepping.least_pace)
-    dt = jnp.clip(stepping.until - state.t, 0, stepping.share / pace)
+    pace = jnp.maximum(jnp.maximum(pace, 3 * total(now.switching(y, u))), jnp.abs(now.discount(y, u)))
+    dt = jnp.clip(stepping.until - state.t, 0, stepping.share / jnp.maximum(pace, stepping.least_pace))
 
-    def attempt(dt: Array) -> tuple[Array, tuple[Branches, Array, Array]]:
-        branches = _unbounded(model, noises, state, u, dt)
-        share = (
-            _share_before_end(model, state, branches.foot) if _can_end(model) else jnp.inf + branches.chance
-        )
-        nearest = jnp.where(branches.foot.regime == state.regime, share, jnp.inf).min(axis=0)
-        return dt * jnp.clip(nearest, 1e-3, 1) ** 2, (branches, share, nearest)
+    def attempt(dt: Reals) -> tuple[Reals, tuple[_Branches, Reals]]:
+        branches = _cut_short(model, state, _unbounded(model, noises, state, u, dt))
+        nearest = jnp.where(branches.regime == state.regime, branches.share, jnp.inf).min(axis=0)
+        return dt * jnp.clip(nearest, AT_ONCE, 1) ** 2, (branches, nearest)
 
-    if _can_end(model):
-        *_, nearest = tried = jax.lax.scan(lambda dt, _: attempt(dt), dt, length=3)[1]
-        branches, share, _ = jax.tree.map(lambda field: field[-1], tried)
-        share = jnp.where(
-            nearest[0] < 1e-3, 0, jnp.where(branches.foot.regime == state.regime, share, share.clip(0.5))
+    if model.traits.can_exit or model.traits.stop_rule:
+        tried, nearest = jax.lax.scan(lambda dt, _: attempt(dt), dt, length=3)[1]
+        branches = _settled(
+            jax.tree.map(lambda field: field[-1], tried), state, nearest[0] < AT_ONCE, tried.event[0]
         )
     else:
-        branches, share, _ = attempt(dt)[1]
-    return _paid(model, state, branches, share)
+        branches = _unbounded(model, noises, state, u, dt)
+
+    def exit_payoff(end: Model, y: States) -> Reals:
+        return 0.0 if model.traits.random_exit else end.exit_payoff(y)
+
+    def concluded(arc: Arc, event: Array, regime: Array) -> Transition:
+        return conclude(now, arc, at_horizon(now, arc, event), regime, exit_payoff)
+
+    moved = jax.vmap(concluded, -2, -2)(branches.arc, branches.event, branches.regime)
+    return moved._replace(probability=branches.probability)
 
 
-def _unbounded(model: Model, noises: tuple[int, ...], state: State, u: Array, dt: Array) -> Branches:
+def _unbounded(model: Model, noises: tuple[int, ...], state: State, u: Controls, dt: Reals) -> _Branches:
     """As if the process never ended."""
     space, regimes, (points, weights) = model.space, model.space.regimes, cubature(len(noises))
-    first = flow(model.at(state), state.y, u, dt / 2)[0]
+    first = flow(model.at(state), state.y, u, dt / 2).arc
     walled = ~space.faces("exit")
     middle = jnp.clip(first.end, *jnp.where(walled, space.walls, np.array([-np.inf, np.inf])[:, None, None]))
     halfway = model.at(state).later(dt / 2)
@@ -105,24 +126,20 @@ def _unbounded(model: Model, noises: tuple[int, ...], state: State, u: Array, dt
     kicked = 2 * jnp.clip(kicked, *mirrors) - kicked
 
     switches = jnp.ones((1, len(dt)))
-    if model.has("regimes"):
+    if model.traits.switching:
         switches = switch_chances(halfway, middle, halfway.feedback(middle), dt)
         switches += (np.arange(regimes)[:, None] == state.regime) * (1 - total(switches))
 
-    def second_half(y: Array, regime: Array) -> tuple[Array, State]:
-        start = State(y, state.t + dt / 2, regime + 0 * state.regime)
-        second = flow(model.at(start), y, u, dt / 2)[0]
-        reward = first.reward + jnp.exp(-model.discount_rate * dt / 2) * second.reward
-        return reward, State(second.end, state.t + dt, start.regime)
+    def second_half(y: States, regime: Array) -> Arc:
+        return first.then(flow(model.at(State(y, state.t + dt / 2, regime)), y, u, dt / 2).arc)
 
-    reward, foot = jax.vmap(second_half, out_axes=-2)(
-        jnp.tile(kicked, (regimes, 1, 1)), np.arange(regimes).repeat(len(weights))
-    )
-    chances = (switches[:, None] * weights[:, None]).reshape(-1, len(dt))
-    return Branches(chances, reward, foot, None, None)
+    regime = np.arange(regimes).repeat(len(weights))[:, None] + 0 * state.regime
+    arcs = jax.vmap(second_half, out_axes=-2)(jnp.tile(kicked, (regimes, 1, 1)), regime)
+    probability = (switches[:, None] * weights[:, None]).reshape(-1, len(dt))
+    return _Branches(probability, arcs, regime, 0 * regime, jnp.inf + probability)
 
 
-def _columns(model: Model, y: Array, noises: tuple[int, ...]) -> Array:
+def _columns(model: Model, y: States, noises: tuple[int, ...]) -> Array:
     """Of more Brownian motions than states, the covariance's square root takes the place."""
     columns = model.noise(y, model.feedback(y))
     if len(columns) > len(y):
@@ -131,52 +148,39 @@ def _columns(model: Model, y: Array, noises: tuple[int, ...]) -> Array:
     return columns[np.array(noises)]
 
 
-def _can_end(model: Model) -> bool:
-    return model.can_exit or model.has("stop rule")
+def _cut_short(model: Model, state: State, branches: _Branches) -> _Branches:
+    """With the event that each branch meets on its straight way, and where."""
+    count = len(branches.regime)
+    start = jax.tree.map(lambda field: jnp.tile(field, count), state)
+    whole = jax.tree.map(lambda field: field.reshape(*field.shape[:-2], -1), branches.arc)
+
+    def gauge(arc: Arc) -> Margins:
+        share = arc.duration
+        regime = jnp.where(share > 0, branches.regime.reshape(-1), start.regime)
+        now = model.at(State(arc.end, start.t + jnp.minimum(share, 1) * whole.duration, regime))
+        found = {
+            event: level
+            for event, level in margins(now, arc.end).items()
+            if event in (Event.EXIT, Event.TARGET)
+        }
+        return found | (
+            {Event.STOP: jnp.where(now.is_stopped(arc.end), -1.0, 1.0)} if now.traits.stop_rule else {}
+        )
+
+    # The arc's duration stands for its share, which so is known even of a step that takes no time.
+    way = whole._replace(duration=jnp.ones_like(whole.duration)).part(start.y, NEARLY)
+    cut, event = first_event(start.y, way, gauge, precision=AT_ONCE / 4)
+    end = jnp.where(event > 0, cut.end, whole.end).reshape(branches.arc.end.shape)
+    share = jnp.where(event > 0, cut.duration, jnp.inf).reshape(count, -1)
+    return branches._replace(arc=branches.arc._replace(end=end), event=event.reshape(count, -1), share=share)
 
 
-def _along(state: State, foot: State, share: Array) -> State:
-    """The states (d, branches * lanes) at this share of the way to the feet."""
-    y = state.y[:, None] + share * (foot.y - state.y[:, None])
-    t = state.t + jnp.minimum(share, 1) * (foot.t - state.t)
-    regime = jnp.where(share > 0, foot.regime, state.regime)
-    return State(y.reshape(len(y), -1), t.reshape(-1), regime.reshape(-1))
-
-
-def _ends(model: Model, at: State) -> tuple[Array, Array]:
-    """Whether the process has exited, and whether it stops."""
-    now = model.at(at)
-    stops = now.call("stop rule", at.y).reshape(-1) > 0 if model.has("stop rule") else at.t < 0
-    return margin(now, at.y, (Event.EXIT, Event.TARGET)) < 0, stops
-
-
-def _share_before_end(model: Model, state: State, foot: State) -> Array:
-    """The least share of the way at which the process is over: a scan in quarters, then bisection."""
-
-    def narrow(bracket: tuple[Array, Array], scanned: Array) -> tuple[tuple[Array, Array], None]:
-        before, after = bracket
-        share = jnp.where(after == jnp.inf, scanned, (before + after) / 2)
-        over = jnp.logical_or(*_ends(model, _along(state, foot, share))).reshape(share.shape)
-        return select(over, (before, share), (share, after)), None
-
-    scanned = NEARLY * np.minimum(np.arange(16) / 4, 1)
-    return jax.lax.scan(narrow, (0 * foot.t, jnp.inf + foot.t), scanned)[0][1]
-
-
-def _paid(model: Model, state: State, branches: Branches, share: Array) -> Branches:
-    shape, ended = share.shape, share < jnp.inf
-    at = _along(state, branches.foot, jnp.where(ended, share, 1))
-    exits, stops = _ends(model, at)
-    stops &= ended.reshape(-1) & ~exits
-    exits = ended.reshape(-1) & ~stops
-    at = at._replace(y=model.space.confine(at.y))
-    now, expires = model.at(at), ~ended.reshape(-1) & (at.t >= model.horizon * (1 - 1e-12))
-    draws_exit = exits & model.uses("quantile")
-    payoff = jnp.where(stops, now.payoff("stop", at.y), jnp.where(expires, now.payoff("final", at.y), 0))
-    if not model.uses("quantile"):
-        payoff = jnp.where(exits, now.payoff("exit", at.y), payoff)
-    foot = jax.tree.map(lambda field: field.reshape(*field.shape[:-1], *shape), at)
-    reward = jnp.where(share > 0, branches.reward * jnp.minimum(share, 1), 0)
-    reward += jnp.exp(-model.discount_rate * (foot.t - state.t)) * payoff.reshape(shape)
-    chances = jnp.where((share > 0).any(axis=0), branches.chance, np.arange(len(share))[:, None] == 0)
-    return Branches(chances, reward, foot, ~ended & ~expires.reshape(shape), draws_exit.reshape(shape))
+def _settled(branches: _Branches, state: State, over: Flags, first_events: Array) -> _Branches:
+    """Each arc lasts until its event. Where the process is `over` at the start, one branch says so."""
+    share = jnp.where(branches.regime == state.regime, branches.share, branches.share.clip(0.5))
+    arc = branches.arc.part(state.y[:, None], share.clip(max=1))._replace(end=branches.arc.end)
+    event = jnp.where(branches.regime == state.regime, first_events, 0)
+    event = jnp.where(event > 0, event, Event.STOP.value).min(axis=0)
+    only = np.arange(len(share))[:, None] == 0
+    at_once = _Branches(only, Arc(state.y[:, None], 0.0, 0.0, 0.0), state.regime, event, share)
+    return select(over, at_once, branches._replace(arc=arc))

@@ -8,19 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.events import (
-    SLACK,
-    Event,
-    flow,
-    has_boundaries,
-    has_ended,
-    is_blocked,
-    locate,
-    time_past_event,
-)
+from hjbkit.dynamics.events import SLACK, Arc, Event, Transition, conclude, has_exited, is_blocked
+from hjbkit.dynamics.integrators.runge_kutta import flow, flow_to_event
 from hjbkit.model.model import Model
 from hjbkit.model.scales import Scales
-from hjbkit.runtime.arrays import Array, select
+from hjbkit.runtime.arrays import Array, Controls, Reals, States, select
 
 MAX_HOLDS = 8
 ROUGHNESS = 0.1
@@ -59,32 +51,26 @@ class HoldSchedule(NamedTuple):
 class Holds(NamedTuple):
     """Where each hold leads. Every field has the shape (holds, ..., lanes)."""
 
-    foot: Array
+    transition: Transition
     velocity: Array
-    reward: Array  # discounted to the start, with the exit payoff if the path has ended
-    duration: Array
-    event: Array
     edge_face: Array  # side * d + axis of the wall past an open face that stopped the path, else -1
 
 
 class _March(NamedTuple):
-    y: Array
-    velocity: Array
-    reward: Array
-    time: Array
-    discount: Array
-    dt_limit: Array
+    arc: Arc
+    velocity: States
+    dt_limit: Reals
     event_within: Array  # positive once an event lies within this time from `y`
     edge_face: Array
 
 
 def hold(
-    model: Model, y: Array, u: Array, cell: Callable[[Array], Array], schedule: HoldSchedule, going: Array
+    model: Model, y: States, u: Controls, cell: Callable[[Array], Array], schedule: HoldSchedule, going: Array
 ) -> Holds:
     """Follow the control `u` from `y` in the lanes that are `going`; `cell(y)` gives the grid's spacing."""
     zero = jnp.zeros(y.shape[-1])
     velocity = model.drift(y, model.control(y, u))
-    start = _March(y, velocity, zero, zero, zero + 1, zero + schedule.first_dt, zero, zero - 1)
+    start = _March(Arc.at(y), velocity, zero + schedule.first_dt, zero, zero - 1)
 
     def extend(march: _March, leg: tuple[Array, Array]) -> tuple[_March, _March]:
         stride, steps = leg
@@ -94,71 +80,65 @@ def hold(
 
         def attempt(state: tuple[_March, Array, Array]) -> tuple[_March, Array, Array]:
             march, taken, attempts = state
-            now = is_going(march, taken) & ((attempts <= steps) | (march.time == 0))
-            march, accepted = _try_step(model, march, u, cell(march.y), stride, schedule.running_range, now)
+            now = is_going(march, taken) & ((attempts <= steps) | (march.arc.duration == 0))
+            march, accepted = _try_step(
+                model, march, u, cell(march.arc.end), stride, schedule.running_range, now
+            )
             return march, taken + accepted, attempts + 1
 
         def unfinished(state: tuple[_March, Array, Array]) -> Array:
             march, taken, attempts = state
             # A path that has not yet moved keeps trying: it has no shorter hold to fall back on.
-            patient = (attempts <= steps) | ((march.time == 0) & (attempts < 40))
+            patient = (attempts <= steps) | ((march.arc.duration == 0) & (attempts < 40))
             return jnp.any(is_going(march, taken) & patient)
 
         march, _, _ = jax.lax.while_loop(unfinished, attempt, (march, zero, 0))
         return march, march
 
     last, legs = jax.lax.scan(extend, start, (schedule.strides, schedule.steps))
-    holds = Holds(
-        legs.y, legs.velocity, legs.reward, legs.time, jnp.zeros(legs.time.shape, int), legs.edge_face
-    )
-    if not has_boundaries(model):
-        return holds
-
-    # Paths wait just before their event, so that all are located in one go.
-    arc, event = locate(model, last.y, u, last.event_within, precision=1e-2)
-    foot = model.space.confine(arc.end)
-    payoff = jnp.where(has_ended(event), model.payoff("exit", foot), 0)
-    reward = last.reward + last.discount * (
-        arc.reward + jnp.exp(-model.discount_rate * arc.duration) * payoff
-    )
-    ending = Holds(foot, last.velocity, reward, last.time + arc.duration, event, last.edge_face)
-    return jax.vmap(lambda waiting, held: select(waiting > 0, ending, held))(legs.event_within, holds)
+    zero_events = jnp.zeros(legs.event_within.shape, int)
+    moves = jax.vmap(lambda arc, event: conclude(model, arc, event, 0, lambda *_: 0.0))(legs.arc, zero_events)
+    if model.traits.has_boundaries:  # paths wait just before their event, so that all are located in one go
+        arc, event = flow_to_event(model, last.arc.end, u, last.event_within, precision=1e-2)
+        ending = conclude(model, last.arc.then(arc), event, 0, Model.exit_payoff)
+        moves = jax.vmap(lambda waiting, moved: select(waiting > 0, ending, moved))(legs.event_within, moves)
+    return Holds(moves, legs.velocity, legs.edge_face)
 
 
-def worth(model: Model, holds: Holds, y: Array, cell: Array) -> tuple[Array, Array]:
+def worth(moves: Transition, y: States, cell: States) -> tuple[Array, Array]:
     """Each hold's reward, -inf if it is not allowed, and the discount on the value at its foot."""
-    ended, moved = has_ended(holds.event), jax.vmap(_longest)((holds.foot - y) / cell) > 1e-2
-    forbidden = (holds.event == Event.OBSTACLE.value) | (is_blocked(holds.event) & ~moved)
-    forbidden |= (holds.duration == 0) & ~ended
-    discount = jnp.where(forbidden | ended, 0, jnp.exp(-model.discount_rate * holds.duration))
-    return jnp.where(forbidden, -jnp.inf, holds.reward), discount
+    exited = has_exited(moves.event)
+    moved = jax.vmap(_longest)((moves.state.y - y) / cell) > 1e-2
+    forbidden = (moves.event == Event.OBSTACLE.value) | (is_blocked(moves.event) & ~moved)
+    forbidden |= (moves.duration == 0) & ~exited
+    return jnp.where(forbidden, -jnp.inf, moves.reward), jnp.where(forbidden | exited, 0, moves.discount)
 
 
 def _try_step(
-    model: Model, march: _March, u: Array, cell: Array, stride: Array, running_range: Array, going: Array
+    model: Model, march: _March, u: Controls, cell: States, stride: Array, running_range: Array, going: Array
 ) -> tuple[_March, Array]:
     """One step of about `stride` cells, if it proves accurate; else the next try is shorter."""
     space, barrier = model.space, jax.lax.optimization_barrier
     dt = jnp.minimum(stride / _longest(march.velocity / cell), march.dt_limit)
     dt = barrier(jnp.minimum(dt, 1 / model.discount_rate))
-    arc, shape = barrier(flow(model, march.y, u, dt))
-    length = _longest((arc.end - march.y) / cell)
-    jump = shape.payoff_bend / (running_range + shape.payoff_size)
-    roughness = jnp.maximum(_longest(shape.roughness / cell), jnp.where(jump > 0, 0.25 * jump * length, 0))
+    step = barrier(flow(model, march.arc.end, u, dt))
+    arc = step.arc
+    length = _longest((arc.end - march.arc.end) / cell)
+    jump = step.payoff_bend / (running_range + step.payoff_size)
+    roughness = jnp.maximum(_longest(step.roughness / cell), jnp.where(jump > 0, 0.25 * jump * length, 0))
     excess = jnp.maximum(roughness / ROUGHNESS, (length / (2 * stride)) ** 3)
     accurate = going & (excess <= 1) & ~jnp.isnan(arc.reward)
-    excess, accurate, event_within = barrier((excess, accurate, time_past_event(model, march.y, arc, shape)))
+    excess, accurate, event_within = barrier(
+        (excess, accurate, dt * step.share_past_event(model, march.arc.end))
+    )
 
     edge_face = march.edge_face
     for side, axis, _ in np.argwhere(space.faces("open")):
         past = (2 * side - 1) * (arc.end[axis] - space.walls[side, axis]) > SLACK * space.width[axis]
         edge_face = jnp.where(past, float(side * space.dim + axis), edge_face)
     moved = _March(
-        y=space.confine(arc.end),
-        velocity=shape.velocity,
-        reward=march.reward + march.discount * arc.reward,
-        time=march.time + dt,
-        discount=march.discount * jnp.exp(-model.discount_rate * dt),
+        arc=march.arc.then(arc._replace(end=space.confine(arc.end))),
+        velocity=step.velocity,
         dt_limit=dt * jnp.where(excess < 0.15, 2.5, jnp.where(excess < 0.6, 1.2, 1)),
         event_within=march.event_within,
         edge_face=edge_face,

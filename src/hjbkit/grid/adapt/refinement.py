@@ -1,92 +1,80 @@
-"""Coarse to fine: how many cells the next level has, and when to stop."""
+"""The one refinement loop, and Richardson's extrapolation of what it finds."""
 
-import bisect
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+lazy from jaxtyping import Int
 
-from hjbkit.grid.adapt.sequence import MeshSequence
-from hjbkit.grid.mesh.tensor import TensorMesh
+from hjbkit.runtime.arrays import TINY
+from hjbkit.runtime.threads import raise_if_cancelled
 
-FIRST_RATIO = (2.0, 2.0, 1.5, 1.4)
-"""Between the first levels, by dimension."""
-MOST_EFFORT = 30
-"""How many times the default effort `tol` may ask for."""
-PLAIN = sorted({mantissa << shift for mantissa in range(1, 16) for shift in range(26)})
-"""Cell counts with four binary digits, which put nodes on the window's centre and simple fractions."""
+type CellCounts = Int[np.ndarray, "d 1"]
 
-
-def refine_to(sequence: MeshSequence, cells: np.ndarray) -> None:
-    """Solve on the given cells, by way of coarser levels that find the padding and the order."""
-    sequence.require_memory(TensorMesh(sequence.padding.space, cells, np.zeros((2, *cells.shape), int)))
-    k, rungs = sequence.space.dim - 1, [cells]
-    while rungs[-1].max() > 2 and (len(rungs) < 3 or rungs[-1].max() > 1.5 * sequence.scheme.first_cells[k]):
-        coarser = np.round(rungs[-1] / FIRST_RATIO[k]).astype(int)
-        rungs.append(np.maximum(coarser - _stagger(sequence, coarser, rungs[-1]), 2))
-    for rung in reversed(rungs):
-        sequence.add(rung, cells.max(), lambda mesh: sequence.scheme.bytes_for(mesh) / sequence.memory)
+SAFETY = 1.2
+"""The margin on an estimated error, for the terms of higher order that extrapolation leaves out."""
 
 
-def refine_until_accurate(sequence: MeshSequence, insist: bool) -> None:
-    """Go on until the tolerance is met, or a few seconds' effort is used up, or if `insist` far more."""
-    scheme, dim = sequence.scheme, sequence.space.dim
-
-    def budget(effort: float) -> Callable[[TensorMesh], float]:
-        def used(mesh: TensorMesh) -> float:
-            relative_work = sequence.levels[-1].relative_work if sequence.levels and effort == 1 else 1
-            return max(relative_work * scheme.effort(mesh) / effort, scheme.bytes_for(mesh) / sequence.memory)
-
-        return used
-
-    usual, granted = budget(1), budget(MOST_EFFORT if insist else 1)
-    cells, thorough = scheme.first_cells[dim - 1], scheme.thorough_cells[dim - 1]
+def refine[L](
+    solve: Callable[[CellCounts, L | None], L],
+    cells: CellCounts,
+    finer: Callable[[CellCounts, L], CellCounts | None],
+) -> L:
+    """Solve on `cells`, and then on what `finer` asks for, each time from the last result, until it is content."""
+    result = None
     while True:
-        sequence.add(
-            np.full((dim, 1), cells), _most_cells(sequence, usual) if sequence.levels else cells, granted
-        )
-        ratio, most = FIRST_RATIO[dim - 1], math.inf
-        if len(sequence.levels) >= scheme.least_levels:
-            wanted = _wanted_cells(sequence, cells, thorough)
-            # Without `tol`, refinement goes on a little anyway, lest a small feature be missed.
-            wanted = max(wanted, 0 if insist or cells >= thorough else thorough)
-            if not wanted:
-                return
-            most = _most_cells(sequence, granted)
-            if wanted > 10 * most or sequence.found.error <= sequence.tolerance:
-                most = _most_cells(sequence, usual)  # no more than usual on what is hopeless or not owed
-            if most < 1.15 * cells:
-                return
-            # Equal ratios, large enough for the change between levels to stand out from noise.
-            ratio = min(max(wanted, 1.4 * cells), most) / cells
-            ratio **= 1 / math.ceil(math.log(ratio, 4.1 if dim == 1 else 2.3))
-        plain = int(min(PLAIN[bisect.bisect_left(PLAIN, cells * ratio * 0.97)], most))
-        cells = plain + int(_stagger(sequence, np.array(plain), np.array(cells)))
+        raise_if_cancelled()
+        result = solve(cells, result)
+        following = finer(cells, result)
+        if following is None:
+            return result
+        cells = following
 
 
-def _wanted_cells(sequence: MeshSequence, cells: int, thorough: int) -> float:
-    """How many would meet the tolerance; zero if it is met, or if finer cells would not help."""
-    found = sequence.found
-    if sequence.misses_target:
-        return math.inf
-    if cells >= thorough and all(level.values.max() == -np.inf for level in sequence.levels[-3:]):
-        return 0
-    if (
-        cells >= thorough
-        and sequence.tail
-        and sequence.tail > max(sequence.tolerance, 3 * found.discretisation)
-    ):
-        return 0
-    shortfall = max(found.error, found.undecided / 5) / sequence.tolerance
-    return cells * (1.2 * shortfall) ** (1 / max(found.order, 0.75)) if shortfall > 1 else 0
+def fitted_order(gaps: np.ndarray, coarseness: np.ndarray, orders: np.ndarray) -> tuple[float, np.ndarray]:
+    """The order p among these for which the levels' gaps to the finest are most nearly E (coarseness^p - 1).
+
+    Also gives the E that each gap then implies.
+    """
+    implied = np.log(gaps + TINY) - np.log(coarseness ** orders[:, None] - 1)
+    best = np.round(implied.std(axis=1), 9).argmin()
+    return float(orders[best]), np.exp(implied[best])
 
 
-def _stagger(sequence: MeshSequence, cells: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Grids that share nodes can all misplace a region's edge alike, so there odd and even take turns."""
-    return (cells % 2 == other % 2) & (sequence.model.has("target") or sequence.model.has("obstacle"))
+class Sequel[L](NamedTuple):
+    """The last two of a run of results whose cells grow by a fixed ratio."""
+
+    coarser: L | None
+    finest: L
+    gaps: tuple[float, ...]  # from each result to the next
+    ahead: float  # the finest one's error, as a multiple of the last gap
+
+    @property
+    def error(self) -> float:
+        return self.ahead * self.gaps[-1] if self.gaps else np.inf
 
 
-def _most_cells(sequence: MeshSequence, used: Callable[[TensorMesh], float]) -> int:
-    dim = sequence.space.dim
-    fits = bisect.bisect(PLAIN, 1.0, key=lambda cells: used(sequence.padding.mesh(np.full((dim, 1), cells))))
-    return PLAIN[max(fits - 1, 0)]
+def refine_by_ratio[L](
+    solve: Callable[[CellCounts, L | None], L],
+    distance: Callable[[L, L], float],
+    cells: CellCounts,
+    ratio: float,
+    orders: Sequence[float],
+    is_enough: Callable[[CellCounts, Sequel[L]], bool],
+) -> Sequel[L]:
+    """`distance(finer, coarser)` measures the gaps. Until two show the order, it is the middle of the `orders`."""
+
+    def extend(cells: CellCounts, run: Sequel[L] | None) -> Sequel[L]:
+        if run is None:
+            return Sequel(None, solve(cells, None), (), np.inf)
+        result = solve(cells, run.finest)
+        gaps = (*run.gaps, distance(result, run.finest))
+        order = float(np.mean(orders))
+        if len(gaps) > 1:
+            order, _ = fitted_order(np.cumsum(gaps[:-3:-1]), ratio ** np.array([1, 2]), np.array(orders))
+        return Sequel(run.finest, result, gaps, 1 / (ratio**order - 1))
+
+    def finer(cells: CellCounts, run: Sequel[L]) -> CellCounts | None:
+        return None if run.gaps and is_enough(cells, run) else np.round(ratio * cells).astype(int)
+
+    return refine(extend, cells, finer)

@@ -3,49 +3,64 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax
 import numpy as np
 
 from hjbkit.errors import ProblemError
-from hjbkit.grid.adapt.error import ErrorEstimate, estimate
+from hjbkit.grid.adapt.error import FLAT, ErrorEstimate, estimate
 from hjbkit.grid.adapt.truncation import Padding
+from hjbkit.grid.mesh.grading import Placement
+from hjbkit.grid.mesh.measures import distance, window_spread
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.closure import Closure
-from hjbkit.grid.schemes.level import Edge, Level, distance, window_spread
+from hjbkit.grid.schemes.closure import Closure, Edge
+from hjbkit.grid.schemes.level import Level
 from hjbkit.grid.schemes.selection import Scheme
+from hjbkit.model.model import Model
+from hjbkit.model.probing import probe, scattered
+from hjbkit.model.scales import scales
+from hjbkit.runtime.arrays import TINY
 from hjbkit.runtime.progress import log
 
 LARGE_GAP = 0.05
+FAR_FROM_ZERO = 1 / 16
+"""A value is, if its range is below this share of its size."""
 MOST_NODES = 2**26
 
 
 class MeshSequence:
-    def __init__(self, scheme: Scheme, tolerance: float, memory: float) -> None:
+    def __init__(self, scheme: Scheme, tolerance: float, memory: float, placement: Placement) -> None:
         self.scheme, self.tolerance, self.memory = scheme, tolerance, memory
-        self.model, self.space = scheme.model, scheme.model.space
-        self.padding = Padding.survey(self.space, scheme.least_padding)
+        self.space = scheme.model.space
+        self.padding = Padding.survey(self.space, scheme.least_padding, placement=placement)
         self.closure = Closure(*np.zeros((2, 2, self.space.dim, 1), bool))
         self.levels: list[Level] = []
         self.found = ErrorEstimate()
         self.tail: float | None = None
         """Once it is known that only a wide padding will do: the truncation error that is left."""
         self._aim = tolerance
-        self._rougher = scheme.for_comparing_widths  # until that is done
+        self._widths_compared = False
+        self._centred = False
         self._blown_up_to = 0.0  # the value's range when widening last failed to settle the edge
 
     @property
-    def misses_target(self) -> bool:
-        return self.model.has("target") and not any(level.saw_target for level in self.levels)
+    def model(self) -> Model:
+        return self.scheme.model
 
-    def add(self, cells: np.ndarray, finest: int, used: Callable[[TensorMesh], float]) -> None:
+    @property
+    def misses_target(self) -> bool:
+        return self.model.traits.target and not any(level.saw_target for level in self.levels)
+
+    def add(self, cells: np.ndarray, finest: int, used: Callable[[TensorMesh], float]) -> ErrorEstimate:
         """Solve one more level and fit the next one's padding. `used` gives a mesh's share of the budget."""
         if self.levels:
-            self.levels[-1].make_policy = None
+            self.levels[-1] = replace(self.levels[-1], policy=None, hopeless=None)
         # The edge need be no better than the error that the finest level is expected to have.
         expected = self.found.discretisation * (cells.max() / finest) ** max(self.found.order, 1) / 2
         self._aim = aim = max(self.tolerance, min(expected, 1e-2) if np.isfinite(expected) else 0)
         level, found, settled = self._widen(cells, used)
-        if level.edge and level.edge.gap < LARGE_GAP and self._rougher is not None:
-            rougher, self._rougher = self._rougher, None
+        rougher = self.scheme.for_comparing_widths
+        if level.edge and level.edge.gap < LARGE_GAP and rougher is not None and not self._widths_compared:
+            self._widths_compared = True
             self._compare_widths(rougher, level, level.edge)
             if self.tail is not None:
                 level, found = self._solve(cells)
@@ -64,6 +79,7 @@ class MeshSequence:
             negligible = np.clip(found.discretisation / 10, aim / 100, aim) / 50
             self.padding = self.padding.trimmed(level.mesh, edge.occupation, negligible)
             self.padding = self.padding.grown(edge.faces & (edge.gap > aim / 5))
+        return self.found
 
     def require_finite_tail(self) -> None:
         if self.tail and self.tail > LARGE_GAP and (exhausted := self.padding.exhausted()).any():
@@ -84,6 +100,12 @@ class MeshSequence:
             return self.scheme.solve(mesh, self.levels[-1] if self.levels else None, self._aim, self.closure)
 
         self.padding, level = self.padding.attempt(self.model, cells, work)
+        if not self._centred:
+            self._centred = True
+            if origin := origin_for(self.model, level):
+                centred = replace(self.model, origin=jax.device_put(origin))
+                self.scheme = replace(self.scheme, model=centred, scales=scales(centred))
+                return self._solve(cells)
         found = estimate(self.model, [*self.levels, level], self.scheme.highest_order)
         log.info("%s nodes: estimated error %.1e", f"{level.mesh.size:,}", found.error)
         return level, found
@@ -114,7 +136,7 @@ class MeshSequence:
 
     def _judge(self, edge: Edge, faces: np.ndarray, scale: float) -> bool:
         """Decide on faces that matter however far out they are; true if the level must be solved again."""
-        if not faces.any() or not self.model.discount_rate or self.model.has("final"):
+        if not faces.any() or not self.model.discount_rate or self.model.traits.timed:
             return False
         if abs(edge.value) < 100 * self.scheme.scales.payoff_size / float(self.model.discount_rate):
             self.closure = replace(self.closure, trusted=self.closure.trusted | faces)
@@ -175,6 +197,22 @@ class MeshSequence:
             "payoffs gain faster than the discount takes away, or about as fast. Raise `discount_rate`, close "
             "that face with `ends`, or give a state that grows scale='log'."
         )
+
+
+def origin_for(model: Model, level: Level) -> float:
+    """A value just below those of a first solve if they lie far from zero, and else zero.
+
+    Counted from there, no tolerance and no vanishing discount sees a constant that was added to the payoffs.
+    """
+    window = level.mesh.in_window(level.at_start.values)
+    finite = window[window > -np.inf]
+    if not finite.size or not FLAT < np.ptp(finite) / (np.abs(finite).max() + TINY) < FAR_FROM_ZERO:
+        return 0.0
+    if not model.traits.timed and scales(model).least_discount <= 0:
+        running = probe(model, scattered(model, model.space.sample(256)))["running"]
+        if (running == 0).any():  # then never ending is worth zero, and a vanishing discount must say so
+            return 0.0
+    return float(finite.min() - np.ptp(finite))
 
 
 def _scale(level: Level) -> float:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import jax
 import numpy as np
 
 from hjbkit.errors import ProblemError
+from hjbkit.grid.mesh.grading import Placement
 from hjbkit.grid.mesh.tensor import BEND, TensorMesh
 from hjbkit.model.model import Model
-from hjbkit.model.probing import describe, first_fault, require_defined
+from hjbkit.model.probing import Undefined, describe, first_fault, require_defined
 from hjbkit.model.space import Space, State
 from hjbkit.runtime.arrays import Array
 
@@ -18,14 +18,6 @@ SURVEY = (2.0, 1.0, 0.75, 0.5)
 """The first padding by dimension. It reaches 370, 6.8, 2.5 and 0.9 window widths."""
 WIDEST = (10.0, 5.0, 4.0, 4.0)
 """This reaches 1e16, 6e7, 1e6 and 1e6 window widths."""
-T = TypeVar("T")
-
-
-class Undefined(Exception):
-    """The model gives no usable result at these states."""
-
-    def __init__(self, states: State) -> None:
-        self.states = states
 
 
 @dataclass(frozen=True)
@@ -36,9 +28,12 @@ class Padding:
     least: int  # cells past each open face
     faults: dict[tuple[int, int], str]  # why the limit of a face was lowered
     bend: Array
+    placement: Placement | None
 
     @classmethod
-    def survey(cls, space: Space, least: int, bend: Array = BEND) -> Padding:
+    def survey(
+        cls, space: Space, least: int, bend: Array = BEND, placement: Placement | None = None
+    ) -> Padding:
         # Past a log axis, reach is limited to factors of 1e5 at first and 1e30 at most.
         reach = np.where(space.logs, np.array([[12.0], [70.0]]), np.inf)[..., None]
         first, limit = bend * np.arcsinh(reach / (bend * space.width))[:, None]
@@ -50,9 +45,11 @@ class Padding:
             least,
             {},
             bend,
+            placement,
         )
 
     def mesh(self, cells: np.ndarray) -> TensorMesh:
+        """With even nodes, which is all that it takes to know its size."""
         counts = np.minimum(np.ceil(self.share * cells - 1e-9).clip(self.least), np.floor(self.limit * cells))
         return TensorMesh(self.space, cells, counts.astype(int), self.bend)
 
@@ -71,15 +68,36 @@ class Padding:
         # Paths swing further out than the nodes at which their holds end.
         return replace(self, share=np.minimum(1.15 * needed / mesh.cells, self.share))
 
-    def attempt(self, model: Model, cells: np.ndarray, work: Callable[[TensorMesh], T]) -> tuple[Padding, T]:
+    def attempt[T](
+        self, model: Model, cells: np.ndarray, work: Callable[[TensorMesh], T]
+    ) -> tuple[Padding, T]:
         """Do `work` on the mesh, pulled in as far as it takes for the model to be defined on it."""
         padding = self
         while True:
-            mesh = padding.mesh(cells)
+            mesh = replace(
+                padding.mesh(cells), grading=self.placement.grading(cells) if self.placement else None
+            )
             try:
                 return padding, work(mesh)
             except Undefined as undefined:
                 padding = padding._short_of(model, mesh, undefined.states)
+
+    def widened[T](
+        self,
+        model: Model,
+        cells: np.ndarray,
+        work: Callable[[TensorMesh], T],
+        at_fault: Callable[[T], np.ndarray],
+        most_nodes: int,
+    ) -> tuple[Padding, T]:
+        """Do `work` again and again, wider at the faces that its result finds at fault, while there is room."""
+        padding = self
+        while True:
+            padding, result = padding.attempt(model, cells, work)
+            wider = padding.grown(at_fault(result))
+            if np.array_equal(wider.share, padding.share) or wider.mesh(cells).size > most_nodes:
+                return padding, result
+            padding = wider
 
     def _short_of(self, model: Model, mesh: TensorMesh, states: State) -> Padding:
         """Pulled in until it excludes the states, at which the model is undefined."""
@@ -114,14 +132,3 @@ class Padding:
                     f"out there {fault}. Give that face another `ends` ('constrain', 'reflect' or 'exit'), "
                     "or the axis scale='log'."
                 )
-
-
-def start_weights(mesh: TensorMesh) -> np.ndarray:
-    """A law on the window's nodes that stresses faces and corners, from which paths leave furthest."""
-    weights = np.ones(())
-    for count, part, cells in zip(mesh.shape, mesh.window, mesh.cells[:, 0], strict=True):
-        along = np.zeros(count)
-        along[part] = 1
-        along[[part.start, part.stop - 1]] += cells / 6
-        weights = np.multiply.outer(weights, along / along.sum())
-    return np.tile(weights.reshape(-1), mesh.space.regimes) / mesh.space.regimes

@@ -1,123 +1,128 @@
-"""Linear systems of a fixed plan: its exact values, and how often it visits each node."""
+"""Policy evaluation: the linear system of one fixed policy, and its transpose."""
 
+import enum
+import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse import csgraph, linalg
+from scipy.sparse import linalg
 
-from hjbkit.grid.schemes.semi_lagrangian.kernels import substitute
+from hjbkit.grid.markov.preconditioners import KeptFactors, Substitution
 from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.threads import raise_if_cancelled
 
 DIRECT_SIZE = 1500
-STALE = 20
-"""Krylov steps after which a factorisation of an earlier matrix is renewed."""
+"""In a plane, the nodes up to which factorising every matrix anew is faster than iterating."""
 
 
-class Substitution:
-    """Gauss-Seidel on I - P with each class of the chain after those that it leads to.
+class Method(enum.Enum):
+    SPARSE_LU = enum.auto()
+    KRYLOV_WITH_LU = enum.auto()
+    """Preconditioned by factors of the monotone rows, or of those of an earlier policy."""
+    KRYLOV_WITH_SUBSTITUTION = enum.auto()
 
-    That is exact outside cycles, and leaves Krylov iteration only the few slow modes of the cycles.
-    """
+    @classmethod
+    def for_neighbours(cls, dim: int, size: int) -> Method:
+        """For rows that couple near nodes of a mesh. The fill of an LU stays small up to two dimensions."""
+        if dim == 1 or (dim == 2 and size <= DIRECT_SIZE):
+            return cls.SPARSE_LU
+        return cls.KRYLOV_WITH_LU if dim == 2 else cls.KRYLOV_WITH_SUBSTITUTION
 
-    def __init__(self, matrix: sparse.csr_array) -> None:
-        matrix.sum_duplicates()
-        self.matrix = matrix
-        _, self.labels = csgraph.connected_components(matrix, connection="strong")
-        self._passes: dict[str, tuple[np.ndarray, ...]] = {}
 
-    def solve(self, right: np.ndarray, trans: str = "N") -> np.ndarray:
-        if trans not in self._passes:
-            matrix = self.matrix if trans == "N" else self.matrix.T.tocsr()
-            order = np.argsort(self.labels if trans == "N" else -self.labels, kind="stable")
-            circling = order[(np.bincount(self.labels) > 1)[self.labels[order]]]
-            again = [circling[::-1], order] if 0 < len(circling) < 0.7 * len(order) else [circling[::-1]]
-            self._passes[trans] = matrix.indptr, matrix.indices, matrix.data, np.concatenate([order, *again])
-        return substitute(*self._passes[trans], right)
+class LinearSolution(NamedTuple):
+    values: np.ndarray
+    converged: bool
+
+
+@dataclass(frozen=True, eq=False)
+class PolicySystem:
+    """matrix @ V = rhs. Rows of high order have negative weights, so what moves probability needs `monotone`."""
+
+    matrix: sparse.csr_array
+    rhs: np.ndarray
+    method: Method
+    duration: Array = None  # of each node's step, if the scheme keeps it; zero where the process ends
+    low_order: Callable[[], sparse.csr_array] | None = None  # builds `monotone`, unless the matrix is that
+    kept: KeptFactors = field(default_factory=KeptFactors)
+
+    @classmethod
+    def of_moves(cls, moves: sparse.csr_array, rewards: np.ndarray, method: Method) -> PolicySystem:
+        """V = rewards + moves @ V, where a move's weight is its probability times its discount."""
+        return cls(sparse.eye_array(len(rewards), format="csr") - moves, rewards, method)
+
+    @functools.cached_property
+    def monotone(self) -> sparse.csr_array:
+        """I - P for a discounted Markov chain P."""
+        return self.low_order() if self.low_order else self.matrix
+
+    @property
+    def terminal(self) -> np.ndarray:
+        return self.duration == 0
+
+    def evaluate(self, guess: np.ndarray, tolerance: float, sizes: Array = 1.0) -> LinearSolution:
+        """The policy's values. The residual of `guess` falls by the factor `tolerance`."""
+        correction, converged = self.solve(self.rhs - self.matrix @ guess, tolerance, sizes)
+        return LinearSolution(guess + correction, converged)
+
+    def solve(self, right: np.ndarray, tolerance: float, sizes: Array = 1.0) -> LinearSolution:
+        """To a residual of `tolerance` times `right`, with each row measured against its `sizes`."""
+        return self._solve(self.matrix, "N", right, tolerance, sizes)
+
+    def solve_transposed(self, right: np.ndarray, tolerance: float) -> LinearSolution:
+        return self._solve(self.matrix.T, "T", right, tolerance, 1.0)
 
     def closed_classes(self) -> np.ndarray:
         """The nodes of classes that are never left, and never discounted."""
-        edges = self.matrix.tocoo()
-        leaving = np.bincount(edges.row, edges.data * (self.labels[edges.row] == self.labels[edges.col]))
-        return np.flatnonzero(np.bincount(self.labels, leaving > 1e-13)[self.labels] == 0)
+        return self._substitution.closed_classes()
+
+    @functools.cached_property
+    def _substitution(self) -> Substitution:
+        return Substitution(self.monotone)
+
+    @functools.cached_property
+    def _lu(self) -> Any:
+        return linalg.splu(self.matrix.tocsc())
+
+    def _solve(
+        self, matrix: Any, trans: str, right: np.ndarray, tolerance: float, sizes: Array
+    ) -> LinearSolution:
+        raise_if_cancelled()
+        if not right.any() or (matrix.nnz == len(right) and (matrix.diagonal() == 1).all()):
+            return LinearSolution(right.copy(), True)
+        if self.method is Method.SPARSE_LU:
+            return LinearSolution(self._lu.solve(right, trans), True)
+        krylov = functools.partial(_krylov, matrix, trans, right, tolerance, sizes)
+        if self.method is Method.KRYLOV_WITH_SUBSTITUTION:
+            return krylov(self._substitution, restarts=30)[0]
+        if self.kept.source is not self.matrix and not self.kept.is_stale:
+            found, self.kept.steps, met = krylov(self.kept, restarts=3)
+            if met:
+                return found
+        if self.kept.source is not self.matrix:
+            self.kept.renew(self.monotone, self.matrix)
+        found, self.kept.steps, _ = krylov(self.kept, restarts=30)
+        return found
 
 
-class Inverse:
-    """Solves with a matrix A = I - P, or one of high order that such a monotone one preconditions."""
+def _krylov(
+    matrix: Any, trans: str, right: np.ndarray, tolerance: float, sizes: Array, near: Any, restarts: int
+) -> tuple[LinearSolution, int, bool]:
+    """Also gives the steps that it took, and whether it met the tolerance in full."""
+    steps = 0
 
-    def __init__(self) -> None:
-        self.converged: Any = True
-        self.factors: Any = None
-        self._steps = 0
-        self._renew: Callable[[], sparse.csr_array] | None = (
-            None  # set while the factors are of an earlier matrix
-        )
+    def precondition(residual: np.ndarray) -> np.ndarray:
+        nonlocal steps
+        steps += 1
+        raise_if_cancelled()
+        return near.solve(residual * sizes, trans) / sizes
 
-    @classmethod
-    def of_plan(cls, successor: np.ndarray, weight: np.ndarray) -> Inverse:
-        size = len(weight)
-        entries, columns = (
-            np.hstack([np.ones((size, 1)), -weight]),
-            np.hstack([np.arange(size, dtype=np.int32)[:, None], successor]),
-        )
-        used = entries != 0
-        starts = np.append(0, np.cumsum(used.sum(axis=1))).astype(np.int32)
-        matrix, inverse = sparse.csr_array((entries[used], columns[used], starts), shape=(size, size)), cls()
-        inverse.update(matrix, None, lambda: matrix)
-        return inverse
-
-    def like(self, monotone: sparse.csr_array) -> Inverse:
-        inverse = Inverse()
-        inverse.update(monotone, self.dim, lambda: monotone)
-        return inverse
-
-    def update(
-        self, matrix: sparse.csr_array, dim: int | None, monotone: Callable[[], sparse.csr_array]
-    ) -> None:
-        """`dim` is that of a mesh whose near nodes the matrix couples; sparse LU pays up to two."""
-        self.matrix, self.dim, self._renew = matrix, dim, None
-        self.direct = dim == 1 or (dim == 2 and matrix.shape[0] <= DIRECT_SIZE)
-        if self.direct:
-            self.factors = linalg.splu(matrix.tocsc())
-        elif dim != 2:
-            self.factors = Substitution(monotone())
-        elif self.factors is None or self._steps > STALE:
-            self.factors = _factorise(monotone())
-        else:
-            self._renew = monotone
-
-    def solve(
-        self, right: np.ndarray, tolerance: float, transposed: bool = False, sizes: Array = 1.0
-    ) -> np.ndarray:
-        """To a residual of `tolerance` times `right`, with each row measured against its `sizes`."""
-        trans, matrix = ("T", self.matrix.T) if transposed else ("N", self.matrix)
-        self.converged = True
-        if self.direct or not right.any():
-            return self.factors.solve(right, trans)
-        self._steps = 0
-
-        def precondition(residual: np.ndarray) -> np.ndarray:
-            self._steps += 1
-            return self.factors.solve(residual * sizes, trans) / sizes
-
-        system = linalg.LinearOperator(matrix.shape, lambda x: matrix @ (x * sizes) / sizes, dtype=float)
-        near = linalg.LinearOperator(matrix.shape, precondition, dtype=float)
-        x, failed = linalg.gcrotmk(
-            system, right / sizes, rtol=tolerance, M=near, m=10, k=5, maxiter=3 if self._renew else 30
-        )
-        if failed and self._renew:
-            self.factors, self._renew = _factorise(self._renew()), None
-            return self.solve(right, tolerance, transposed, sizes)
-        # Rounding may bar the last digits, but a residual that hardly fell is no solution.
-        self.converged = not failed or np.linalg.norm(right / sizes - system @ x) < max(
-            0.1 * np.linalg.norm(right / sizes), 1e-12
-        )
-        return x * sizes
-
-
-def _factorise(monotone: sparse.csr_array) -> Any:
-    """A diagonally dominant matrix needs hardly any pivoting, which would spoil the fill-reducing order."""
-    return linalg.splu(
-        monotone.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=1e-3, options={"SymmetricMode": True}
-    )
+    right = right / sizes
+    system = linalg.LinearOperator(matrix.shape, lambda x: matrix @ (x * sizes) / sizes, dtype=float)
+    preconditioner = linalg.LinearOperator(matrix.shape, precondition, dtype=float)
+    x, failed = linalg.gcrotmk(system, right, rtol=tolerance, M=preconditioner, m=10, k=5, maxiter=restarts)
+    # Rounding may bar the last digits, but a residual that hardly fell is no solution.
+    converged = not failed or np.linalg.norm(right - system @ x) < max(0.1 * np.linalg.norm(right), 1e-12)
+    return LinearSolution(x * sizes, bool(converged)), steps, not failed

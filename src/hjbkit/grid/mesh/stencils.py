@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.semi_lagrangian.kernels import inline, kernel
+from hjbkit.runtime.compilation import inline, kernel
 
 # What lies on one side of a node.
 NODE, WALL, EDGE, BLOCKED, TARGET = range(5)
@@ -22,6 +22,9 @@ class Stencils(NamedTuple):
     periodic: np.ndarray
     offsets: np.ndarray  # (d, index, 5): of node numbers; zero for a node past the end
     distances: np.ndarray  # (d, index, 5): signed; zero likewise
+    gaps: (
+        np.ndarray
+    )  # (d, index, 4): between those nodes, over the mean of the middle two, as the grading has it
     weights: np.ndarray  # (d, index, 4, 5): two third-order slopes, the second derivative, a central slope
 
     @classmethod
@@ -31,11 +34,13 @@ class Stencils(NamedTuple):
         around = index + np.arange(-2, 3)
         around = np.where(periodic | ((around >= 0) & (around < counts)), around, index)
         y = mesh.coordinates(around.reshape(len(counts), -1)).reshape(around.shape)
-        distances = np.where(periodic, (around - index) * mesh.spacing[..., None], y - y[..., 2:3])
+        distances = y - y[..., 2:3]
+        gaps = mesh.gaps((index + np.arange(-2, 2)).reshape(len(counts), -1)).reshape(len(counts), -1, 4)
+        gaps = gaps / gaps[..., 1:3].mean(axis=2, keepdims=True)
         strides = np.cumprod([1, *mesh.shape[:0:-1]])[::-1].copy()
         offsets = (around % counts - index) * strides[:, None, None]
         shape, cells, wraps = (array.ravel().copy() for array in (counts, mesh.cells, periodic))
-        return cls(shape, strides, cells, wraps, offsets, distances, _weights(distances, _POINTS))
+        return cls(shape, strides, cells, wraps, offsets, distances, gaps, _weights(distances, _POINTS))
 
 
 class Sides(NamedTuple):
@@ -93,10 +98,22 @@ def smoothness(stencils: Stencils, values: np.ndarray, scale: float) -> np.ndarr
         for axis in range(dim):
             at = stencils.offsets[axis, index[axis]]
             if at[1] != 0 and at[3] != 0:
-                before, after = values[node] - values[node + at[1]], values[node + at[3]] - values[node]
-                middle = after - before
-                first = before - values[node + at[1]] + values[node + at[0]] if at[0] != 0 else middle
-                last = values[node + at[4]] - values[node + at[3]] - after if at[4] != 0 else middle
+                gaps = stencils.gaps[axis, index[axis]]
+                before = (values[node] - values[node + at[1]]) / gaps[1]
+                after = (values[node + at[3]] - values[node]) / gaps[2]
+                middle = first = last = after - before
+                if at[0] != 0:
+                    first = (
+                        (before - (values[node + at[1]] - values[node + at[0]]) / gaps[0])
+                        * 2
+                        / (gaps[0] + gaps[1])
+                    )
+                if at[4] != 0:
+                    last = (
+                        ((values[node + at[4]] - values[node + at[3]]) / gaps[3] - after)
+                        * 2
+                        / (gaps[2] + gaps[3])
+                    )
                 bend = max(abs(first), abs(middle), abs(last))
                 abrupt = max(abs(first - middle), abs(last - middle)) > bend / 2
                 cells = stencils.cells[axis]
@@ -125,7 +142,7 @@ def finite_differences(
     """
     dim, size = smooth.shape
     slopes, curvature, index = np.zeros((2, dim, size)), np.zeros((dim, dim, size)), np.zeros(dim, np.int64)
-    numerical_diffusion = np.zeros((2, dim, size))
+    lengths = np.zeros((2, dim, size))
     for node in range(size):
         for axis in range(dim):
             at, weights = stencils.offsets[axis, index[axis]], stencils.weights[axis, index[axis]]
@@ -149,7 +166,7 @@ def finite_differences(
                     elif kind == EDGE and before + after > 0:
                         slopes[side, axis, node] = (1 - 2 * side) * cliff[node] / (before + after)
                 if before > 0 and after > 0:
-                    numerical_diffusion[0, axis, node], numerical_diffusion[1, axis, node] = before, after
+                    lengths[0, axis, node], lengths[1, axis, node] = before, after
                 if before + after > 0:
                     curvature[axis, axis, node] = (
                         2 * (slopes[1, axis, node] - slopes[0, axis, node]) / (before + after)
@@ -166,4 +183,4 @@ def finite_differences(
                         )
                 curvature[axis, other, node] = curvature[other, axis, node] = total
         advance(index, stencils.counts)
-    return slopes, curvature, numerical_diffusion
+    return slopes, curvature, lengths

@@ -1,17 +1,17 @@
-"""A tensor grid: uniform in the window, and ever wider in the padding past open faces."""
+"""A tensor mesh: even or graded in the window, and ever wider in the padding past open faces."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 from scipy import ndimage
 
+from hjbkit.grid.mesh.grading import Grading
 from hjbkit.model.space import Space, State
-from hjbkit.runtime.arrays import Array, namespace
+from hjbkit.runtime.arrays import Array, States, namespace
 
 BEND = 0.25
 """Padding of p windows' worth of cells reaches BEND * sinh(p / BEND) window widths past its face."""
@@ -29,6 +29,7 @@ class TensorMesh:
     cells: Array  # (d, 1), across the window
     padding: Array  # (2, d, 1), cells past the low and the high face
     bend: Array = BEND  # for all axes, or (d, 1)
+    grading: Grading | None = None  # without one, a state is located in closed form
 
     @property
     def periodic(self) -> np.ndarray:
@@ -49,6 +50,7 @@ class TensorMesh:
 
     @property
     def spacing(self) -> Array:
+        """The mean one in the window, (d, 1)."""
         return self.space.width / self.cells
 
     @property
@@ -79,32 +81,85 @@ class TensorMesh:
         edges = np.stack([self.coordinates(0 * self.counts), self.coordinates(self.counts - 1)])
         return np.where(self.space.faces("open"), edges, self.space.walls)
 
-    def coordinates(self, position: Array) -> Array:
+    def coordinates(self, position: States) -> States:
+        """An angle goes on past its seam."""
         xp = namespace(position, self.cells)
-        offset, bend = position - self.padding[0], self.bend * self.cells
+        offset = position - self.padding[0]
+        turns = xp.where(self.periodic, xp.floor(offset / self.cells), 0) if self.periodic.any() else 0
+        offset = offset - turns * self.cells
         inside = xp.clip(offset, 0, self.cells)
         share = inside / self.cells
-        y = (1 - share) * self.space.window[0] + share * self.space.window[1]
+        if self.grading is not None:
+            share = self.grading.place(share)
+        y = (1 - share) * self.space.window[0] + share * self.space.window[1] + turns * self.space.width
+        bend = self.bend * self.cells
         return y + self.spacing * bend * xp.sinh((offset - inside) / bend)
 
-    def position(self, y: Array) -> Array:
+    def position(self, y: States) -> States:
         """The inverse of `coordinates`."""
         xp = namespace(y, self.cells)
         offset = (y - self.space.window[0]) / self.spacing
+        inside = xp.clip(offset, 0, self.cells)
+        past = offset - inside
+        if self.grading is not None:
+            inside = self.cells * self.grading.count(inside / self.cells)[0]
         if not self.space.faces("open").any():
-            return offset
-        inside, bend = xp.clip(offset, 0, self.cells), self.bend * self.cells
-        past = xp.abs(offset - inside) / bend
+            return inside + past
+        bend = self.bend * self.cells
+        depth = xp.abs(past) / bend
         # arcsinh, spelt out because XLA's own is not vectorised
-        return self.padding[0] + inside + xp.sign(offset) * bend * xp.log(past + xp.sqrt(1 + past**2))
+        return self.padding[0] + inside + xp.sign(past) * bend * xp.log(depth + xp.sqrt(1 + depth**2))
 
-    def cell(self, y: Array) -> Array:
+    def locate(self, y: States) -> tuple[Array, Array, States]:
+        """Along each axis: the node below each state, the node above, and the share of the way between them."""
+        xp = namespace(y, self.cells)
+        last = self.counts - ~self.periodic
+        position = xp.clip(self.position(y), 0, last)
+        below = xp.minimum(xp.floor(position), last - 1)
+        share = position - below
+        below = below.astype(int)
+        return below, xp.where(below + 1 == self.counts, 0, below + 1), share
+
+    def cell(self, y: States) -> States:
         """The local spacing along each axis."""
+        return self._smooth_cell(y) * self.unevenness(y)
+
+    def unevenness(self, y: States) -> States:
+        """The factor by which the grading changes the cell at each state."""
+        if self.grading is None:
+            return 1.0
+        xp = namespace(y, self.cells)
+        share = (y - self.space.window[0]) / self.space.width
+        inside = xp.clip(share, 0, 1)
+        return xp.where((share != inside) & self._padded(share), 1, self.grading.count(inside)[1])
+
+    def _padded(self, share: States) -> Array:
+        return namespace(share, self.cells).where(share < 0, self.padding[0], self.padding[1]) > 0
+
+    def _smooth_cell(self, y: States) -> States:
         if not self.space.faces("open").any():
             return self.spacing
         xp = namespace(y, self.cells)
         past = (y - xp.clip(y, *self.space.window)) / (self.bend * self.space.width)
         return self.spacing * xp.sqrt(1 + past**2)
+
+    def gaps(self, index: Array) -> States:
+        """The `unevenness` of the cell that follows the node of each index along each axis."""
+        if self.grading is None:
+            return np.ones(index.shape)
+        index = np.where(self.periodic, index % self.counts, np.clip(index, 0, self.counts - 2))
+        return self.unevenness(self.coordinates(index + 0.5))
+
+    @functools.cached_property
+    def volumes(self) -> np.ndarray:
+        """Of the nodes' own cells."""
+        volumes = np.ones(())
+        for along, periodic, width in zip(
+            self.axes(), self.periodic[:, 0], self.space.width[:, 0], strict=True
+        ):
+            gaps = np.pad(np.diff(along), 1, constant_values=periodic * (along[0] + width - along[-1]))
+            volumes = np.multiply.outer(volumes, (gaps[:-1] + gaps[1:]) / 2)
+        return volumes.reshape(-1)
 
     def axes(self) -> list[np.ndarray]:
         """The nodes' coordinates along each axis."""
@@ -125,7 +180,7 @@ class TensorMesh:
             return np.stack(np.meshgrid(*self.axes(), indexing="ij", copy=False)).reshape(self.space.dim, -1)
         return self.coordinates(self.unravel(numbers))
 
-    def nearest(self, y: Array, layer: Array = 0) -> Array:
+    def nearest(self, y: States, layer: Array = 0) -> Array:
         """The number of the nearest node."""
         xp, number = namespace(y, self.cells), layer
         index = xp.round(self.position(y)).astype(int)
@@ -134,21 +189,6 @@ class TensorMesh:
             number = number * count + row
         return number
 
-    def corners(self, y: Array, layer: Array) -> Iterator[tuple[Array, Array]]:
-        """The nodes around each state, with their multilinear weights."""
-        xp = namespace(y, self.cells)
-        last = self.counts - ~self.periodic
-        position = xp.clip(self.position(y), 0, last)
-        below = xp.minimum(xp.floor(position), last - 1)
-        share, below = position - below, below.astype(int)
-        above = xp.where(below + 1 == self.counts, 0, below + 1)
-        for sides in itertools.product((False, True), repeat=self.space.dim):
-            node, weight = layer, 1.0
-            for axis, side in enumerate(sides):
-                node = node * self.counts[axis] + (above if side else below)[axis]
-                weight = weight * (share[axis] if side else 1 - share[axis])
-            yield node, weight
-
     def neighbours(self, table: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """The table at the previous and at the next node along an axis; NaN past its ends."""
         table = self.layers(table)
@@ -156,26 +196,6 @@ class TensorMesh:
         if not self.periodic[axis, 0]:
             np.moveaxis(before, axis + 1, 0)[0] = np.moveaxis(after, axis + 1, 0)[-1] = np.nan
         return before.reshape(-1), after.reshape(-1)
-
-    def slopes(self, table: np.ndarray) -> np.ndarray:
-        """Derivatives along each axis, (d, nodes): one-sided next to an end or to -inf, and -inf if unknown."""
-        known, slopes = np.where(table > -np.inf, table, np.nan), []
-        for axis, cell in enumerate(np.broadcast_to(self.cell(self.nodes()), (len(self.shape), self.size))):
-            before, after = self.neighbours(known, axis)
-            bend_before, bend_after = np.nan_to_num(self.neighbours(before + after - 2 * known, axis))
-            one_sided = np.where(
-                np.isnan(before), after - known - bend_after / 2, known - before + bend_before / 2
-            )
-            slope = np.where(np.isnan(before + after), one_sided, (after - before) / 2) + 0 * known
-            slopes.append((slope.reshape(-1, self.size) / cell).reshape(-1))
-        return np.nan_to_num(slopes, nan=-np.inf)
-
-    def second_differences(self, table: np.ndarray) -> np.ndarray:
-        """Second differences along each axis, (d, nodes); zero next to an end or an infinite entry."""
-        known = np.where(table > -np.inf, table, np.nan)
-        return np.nan_to_num(
-            [sum(self.neighbours(known, axis)) - 2 * known for axis in range(self.space.dim)]
-        )
 
     def largest_near(self, table: np.ndarray, radius: int = 1) -> np.ndarray:
         """The largest entry within `radius` nodes along every axis."""
@@ -187,44 +207,3 @@ class TensorMesh:
     def _filter(self, kind: Callable[..., np.ndarray], table: np.ndarray, radius: int) -> np.ndarray:
         modes = ["wrap" if periodic else "nearest" for periodic in self.periodic[:, 0]]
         return kind(self.layers(table), 2 * radius + 1, mode=modes, axes=range(1, len(modes) + 1)).reshape(-1)
-
-    def interpolate(self, table: Array, y: Array, layer: Array = 0) -> Array:
-        """A finite table, or a stack of them, at the states `y`."""
-        xp = namespace(y, layer)
-        table = xp.asarray(table)
-        return sum(weight * xp.take(table, node, axis=-1) for node, weight in self.corners(y, layer))
-
-    def interpolate_finite(self, table: Array, y: Array, layer: Array = 0) -> Array:
-        """Interpolation among the finite corners alone; -inf where there is none."""
-        xp = namespace(y, layer)
-        table, total, share = xp.asarray(table), 0.0, 0.0
-        for node, weight in self.corners(y, layer):
-            corner = xp.take(table, node, axis=-1)
-            finite = corner > -np.inf
-            total, share = total + weight * xp.where(finite, corner, 0), share + weight * finite
-        return xp.where(share > 1e-9, total / xp.maximum(share, 1e-9), -np.inf)
-
-    def sag(self, second_differences: Array, y: Array, layer: Array = 0) -> Array:
-        """How far a function with these second differences lies from its multilinear interpolant."""
-        position = self.position(y)
-        share = position - namespace(position).floor(position)
-        return sum(share * (share - 1) / 2 * self.interpolate(second_differences, y, layer))
-
-    def resample(self, table: np.ndarray, onto: TensorMesh) -> np.ndarray:
-        """`interpolate_finite` at all nodes of another mesh, one axis at a time."""
-        finite = table > -np.inf
-        if not finite.all():
-            total, share = self.resample(np.where(finite, table, 0), onto), self.resample(1.0 * finite, onto)
-            return np.where(share > 1e-9, total / share.clip(1e-9), -np.inf)
-        table = self.layers(table)
-        positions = self.position(onto.coordinates(np.minimum(np.arange(max(onto.shape)), onto.counts - 1)))
-        for axis, (count, last) in enumerate(
-            zip(onto.shape, (self.counts - ~self.periodic)[:, 0], strict=True)
-        ):
-            position = np.clip(positions[axis, :count], 0, last)
-            below = np.minimum(position.astype(int), last - 1)
-            share = (position - below).reshape(-1, *[1] * (table.ndim - axis - 2))
-            table = (1 - share) * table.take(below, axis + 1) + share * table.take(
-                below + 1, axis + 1, mode="wrap"
-            )
-        return table.reshape(-1)

@@ -9,15 +9,16 @@ import numpy as np
 
 from hjbkit.dynamics.events import Event, event_at, margin
 from hjbkit.dynamics.integrators.holds import HoldSchedule, hold, worth
-from hjbkit.grid.adapt.truncation import Undefined
 from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.grid.schemes.semi_lagrangian.chain import Chain
 from hjbkit.grid.schemes.semi_lagrangian.kernels import bypass, fill_from_feet
 from hjbkit.model.model import Model
-from hjbkit.model.probing import faulty_states
+from hjbkit.model.probing import Undefined, faulty_states
 from hjbkit.model.scales import Scales
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import MANY_LANES, Array, hot_loop
+from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.batching import MANY_LANES
+from hjbkit.runtime.compilation import hot_loop
 from hjbkit.runtime.threads import on_all_cores
 
 
@@ -127,19 +128,20 @@ def _trace(
     y, u = mesh.nodes(lane // controls), model.choices[:, lane % controls]
     region = event_at(model, y)
     holds = hold(model, y, u, mesh.cell, schedule, going=region == 0)
-    reward, discount = worth(model, holds, y, mesh.cell(y))
-    payoff = jnp.where(region == Event.TARGET.value, model.payoff("exit", y), -jnp.inf)
-    stuck = (holds.duration[-1] == 0) & (holds.event[-1] == 0) & (region == 0)
+    moves = holds.transition
+    reward, discount = worth(moves, y, mesh.cell(y))
+    payoff = jnp.where(region == Event.TARGET.value, model.exit_payoff(y), -jnp.inf)
+    stuck = (moves.duration[-1] == 0) & (moves.event[-1] == 0) & (region == 0)
     suspect = stuck | ~(jnp.maximum(reward[-1], payoff) < jnp.inf) | jnp.isnan(margin(model, y))
     lanes = Lanes(
         region=region.astype(jnp.int8),
         payoff=payoff,
-        reaches_target=(holds.event[-1] == Event.TARGET.value) | (payoff > -jnp.inf),
-        last_foot=mesh.nearest(holds.foot[-1]).astype(jnp.int32),
+        reaches_target=(moves.event[-1] == Event.TARGET.value) | (payoff > -jnp.inf),
+        last_foot=mesh.nearest(moves.state.y[-1]).astype(jnp.int32),
         edge_face=holds.edge_face[-1].astype(jnp.int8),
         edge_from=sum((face < 0).astype(jnp.int8) for face in holds.edge_face),
         edge_reward=reward[-1],
         edge_discount=discount[-1],
     )
-    feet = jax.vmap(mesh.position)(holds.foot)
-    return (feet, holds.velocity >= 0, reward, discount), lanes, suspect, holds.foot[-1]
+    feet = jax.vmap(mesh.position)(moves.state.y)
+    return (feet, holds.velocity >= 0, reward, discount), lanes, suspect, moves.state.y[-1]

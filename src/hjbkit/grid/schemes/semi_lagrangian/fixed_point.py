@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from hjbkit.errors import ConvergenceError, ProblemError
-from hjbkit.grid.markov.system import Inverse
+from hjbkit.grid.markov.system import LinearSolution, Method
+from hjbkit.grid.mesh.measures import window_spread
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.level import window_spread
 from hjbkit.grid.schemes.semi_lagrangian.chain import STOP, Chain, DiscretePolicy
 from hjbkit.grid.schemes.semi_lagrangian.kernels import sweep
 from hjbkit.runtime.threads import CORES, on_all_cores
@@ -90,8 +90,8 @@ def _iterate(chain: Chain, policy: DiscretePolicy, precision: float) -> Discrete
         if evaluated is None and (round_ < 5 or change < 0.3 * before):
             continue
         feasible = policy.values > -np.inf
-        correction, exact = _correction(chain, policy)
-        policy.values[feasible] += correction[feasible]
+        own_values, exact = _evaluate(chain, policy)
+        policy.values[feasible] = own_values[feasible]
         if evaluated is not None and exact:
             centre, scale = window_spread(chain.mesh, policy.values)
             now = policy.values[feasible]
@@ -104,32 +104,27 @@ def _iterate(chain: Chain, policy: DiscretePolicy, precision: float) -> Discrete
     )
 
 
-def _correction(chain: Chain, policy: DiscretePolicy) -> tuple[np.ndarray, bool]:
-    """What must be added to the plan's values to make them those of its choices, and whether that is exact."""
-    reward, successor, weight = chain.rows(policy)
-    inverse = Inverse.of_plan(successor, weight)
-    if not chain.discounted and (circling := inverse.factors.closed_classes()).size:
-        if reward[circling].sum() > 0:
+def _evaluate(chain: Chain, policy: DiscretePolicy) -> LinearSolution:
+    """The values of the policy's choices."""
+    system = chain.system(policy)
+    if not chain.discounted and (circling := system.closed_classes()).size:
+        if system.rhs[circling].sum() > 0:
             raise endless_gain(chain.mesh, circling)
         policy.choices[circling] = STOP  # rounding has let a loop look better than it is
-        return _correction(chain, policy)
-    values = np.where(policy.values > -np.inf, policy.values, 0)
+        return _evaluate(chain, policy)
+    feasible = policy.values > -np.inf
+    found = LinearSolution(np.where(feasible, policy.values, 0), False)
     # From far below, one pass may overshoot, and then a loop would look better than it is.
-    correction = np.zeros(chain.size)
     for _ in range(1 if chain.discounted else 3):
-        residual = reward - inverse.matrix @ (values + correction)
-        step = inverse.solve(residual, 1e-4 if chain.discounted else 1e-6)
-        if not inverse.converged and chain.mesh.space.dim <= 2:  # many slow orbits
-            inverse.update(inverse.matrix, 1, lambda: inverse.matrix)
-            step = inverse.solve(residual, 0)
-        correction += step
-        if (
-            np.abs(step).max()
-            < 10
-            * window_spread(chain.mesh, np.where(policy.values > -np.inf, values + correction, -np.inf))[1]
-        ):
+        before = found.values
+        found = system.evaluate(before, 1e-4 if chain.discounted else 1e-6)
+        if not found.converged and chain.mesh.space.dim <= 2:  # many slow orbits
+            system = replace(system, method=Method.SPARSE_LU)
+            found = system.evaluate(before, 0)
+        scale = window_spread(chain.mesh, np.where(feasible, found.values, -np.inf))[1]
+        if np.abs(found.values - before).max() < 10 * scale:
             break
-    return correction, inverse.converged
+    return found
 
 
 class _Sweeps:

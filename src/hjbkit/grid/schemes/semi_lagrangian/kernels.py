@@ -1,18 +1,12 @@
-"""The sequential inner loops, compiled by Numba and cached on disk."""
+"""The sequential loops over a `Chain`."""
 
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 
+from hjbkit.grid.mesh.interpolation import simplex
 from hjbkit.grid.schemes.semi_lagrangian.chain import STOP
-
-kernel: Callable[[Any], Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
-inline: Callable[[Any], Any] = numba.njit(inline="always", error_model="numpy")
+from hjbkit.runtime.compilation import inline, kernel
 
 ROUNDING = 1e-13
-ON_NODE = 1e-9
 
 
 @inline
@@ -123,20 +117,6 @@ def bypass(
 
 
 @kernel
-def substitute(
-    starts: np.ndarray, columns: np.ndarray, entries: np.ndarray, order: np.ndarray, source: np.ndarray
-) -> np.ndarray:
-    """Gauss-Seidel from zero on A x = source for a CSR matrix A with a unit diagonal, visiting the rows in `order`."""
-    x = np.zeros(len(source))
-    for row in order:
-        total = source[row]
-        for k in range(starts[row], starts[row + 1]):
-            total -= entries[k] * x[np.uint32(columns[k])]
-        x[row] += total
-    return x
-
-
-@kernel
 def fill_from_feet(
     reward: np.ndarray,
     successor: np.ndarray,
@@ -152,8 +132,8 @@ def fill_from_feet(
 ) -> None:
     """Write rows (lanes, holds) of a chain; lane k belongs to node (first + k) // controls.
 
-    A foot is shared among the d + 1 corners of a simplex of its cell. The cell is cut along the
-    diagonal that follows the motion, which smears least across the paths.
+    A foot is shared among the corners of a simplex, and a node's weight on itself is solved out.
+
     """
     dim, nowhere = len(counts), 1
     for axis in range(dim):
@@ -162,24 +142,7 @@ def fill_from_feet(
     for lane in range(reward.shape[0]):
         node = (first + lane) // controls
         for hold in range(reward.shape[1]):
-            corner, stride = 0, 1
-            for axis in range(dim - 1, -1, -1):
-                count = counts[axis]
-                last = count if periodic[axis] else count - 1
-                where = min(max(position[hold, axis, lane], 0.0), last)
-                start = min(int(where), last - 1)
-                end, part = (start + 1 if start + 1 < count else 0), where - start
-                part = 0.0 if part < ON_NODE else 1.0 if part > 1 - ON_NODE else part
-                if not rising[hold, axis, lane]:
-                    start, end, part = end, start, 1 - part
-                corner += start * stride
-                k = dim - 1 - axis  # insertion sort, largest share first
-                while k > 0 and share[k - 1] < part:
-                    share[k], jump[k] = share[k - 1], jump[k - 1]
-                    k -= 1
-                share[k], jump[k] = part, (end - start) * stride
-                stride *= count
-            share[dim], jump[dim] = 0.0, 0
+            corner = simplex(counts, periodic, position, rising, hold, lane, share, jump)
             leaving, previous = 1.0 - discount[hold, lane], 1.0
             for slot in range(dim + 1):
                 mass = discount[hold, lane] * (previous - share[slot])
@@ -194,3 +157,42 @@ def fill_from_feet(
                     weight[lane, hold, slot] *= 1 / leaving
             else:  # stuck here for ever, undiscounted
                 reward[lane, hold] = 0.0 if gain[hold, lane] == 0 else gain[hold, lane] * np.inf
+
+
+@kernel
+def raise_hopes(
+    reward: np.ndarray,
+    successor: np.ndarray,
+    weight: np.ndarray,
+    settled: np.ndarray,
+    hopes: np.ndarray,
+    by_chance: bool,
+    backwards: bool,
+) -> float:
+    """One pass that gives each node the hope of its best move, and returns the largest change.
+
+    A move that ends has the hope one. Any other has the mean of its successors' `by_chance`, and else their best.
+    """
+    size, candidates, slots = weight.shape
+    largest = 0.0
+    for k in range(size):
+        node = size - 1 - k if backwards else k
+        if settled[node]:
+            continue
+        best = 0.0
+        for candidate in range(candidates):
+            if reward[node, candidate] == -np.inf:
+                continue
+            mass = weighted = most = 0.0
+            for slot in range(slots):
+                if weight[node, candidate, slot] > 0:
+                    hope = hopes[successor[node, candidate, slot]]
+                    mass += weight[node, candidate, slot]
+                    weighted += weight[node, candidate, slot] * hope
+                    most = max(most, hope)
+            best = max(best, 1.0 if mass == 0 else weighted / mass if by_chance else most)
+            if best == 1:
+                break
+        largest = max(largest, abs(best - hopes[node]))
+        hopes[node] = best
+    return largest

@@ -13,13 +13,16 @@ import numpy as np
 
 from hjbkit.dynamics.integrators.holds import HoldSchedule, hold, worth
 from hjbkit.grid.feedback import rounded_up
+from hjbkit.grid.mesh.differences import second_differences
+from hjbkit.grid.mesh.interpolation import interpolate
+from hjbkit.grid.mesh.measures import window_spread
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.level import window_spread
-from hjbkit.grid.schemes.policy_table import PolicyTable, commitment
+from hjbkit.grid.schemes.level import PolicyTable
+from hjbkit.grid.schemes.semi_lagrangian.policy_table import commitment
 from hjbkit.model.model import Model
 from hjbkit.model.scales import scales
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, first_largest
+from hjbkit.runtime.arrays import Array, Controls, States, first_largest
 
 GROUP = 8
 """Delicate states are gathered and looked at this many at a time."""
@@ -41,12 +44,16 @@ class Lookahead:
         cls, model: Model, mesh: TensorMesh, table: PolicyTable, values: np.ndarray, in_obstacle: Array
     ) -> Lookahead:
         both = np.array([table.controls, table.rivals])
-        choices = np.asarray(model.choices) if not model.continuous else np.unique(np.hstack([*both]), axis=1)
+        choices = (
+            np.asarray(model.choices)
+            if not model.traits.continuous_controls
+            else np.unique(np.hstack([*both]), axis=1)
+        )
         model, pairs = model.with_choices(choices), np.zeros((2, mesh.size), np.int32)
         for k, choice in enumerate(choices.T):
             pairs[(both == choice[:, None]).all(axis=1)] = k
         sizes, finite = scales(model), values > -np.inf
-        cautious = values - np.abs(mesh.second_differences(values)).sum(axis=0) / 4
+        cautious = values - np.abs(second_differences(mesh, values)).sum(axis=0) / 4
         ruin = cautious.min(where=finite, initial=0) - 100 * window_spread(mesh, values)[1]
         # The holds meet the obstacle itself, so its nodes need not scare off a path that skims it.
         beside = -mesh.largest_near(np.where(in_obstacle, -np.inf, -cautious))
@@ -86,7 +93,7 @@ class Lookahead:
         best, rival = self.pairs[:, self.mesh.nearest(state.y)]
         return jnp.where(best == rival, self.model.choices[:, best], jnp.nan)
 
-    def _decide(self, y: Array, best: Array, rival: Array) -> Array:
+    def _decide(self, y: States, best: Array, rival: Array) -> Array:
         choices, lanes = self.model.choices, y.shape[1]
         count, lane = choices.shape[1], jnp.arange(lanes)
         reward, discount, foot = self._hold(
@@ -107,8 +114,10 @@ class Lookahead:
         return jnp.where(outcome[lanes:] > outcome[:lanes], rival, best)
 
     def _total(self, reward: Array, discount: Array, feet: Array) -> Array:
-        return reward + discount * jax.vmap(lambda foot: self.mesh.interpolate(self.cautious, foot))(feet)
+        return reward + discount * jax.vmap(lambda foot: interpolate(self.mesh, self.cautious, foot))(feet)
 
-    def _hold(self, y: Array, u: Array, schedule: HoldSchedule, going: Array) -> tuple[Array, Array, Array]:
-        holds = hold(self.model, y, u, self.mesh.cell, schedule, going)
-        return *worth(self.model, holds, y, self.mesh.cell(y)), holds.foot
+    def _hold(
+        self, y: States, u: Controls, schedule: HoldSchedule, going: Array
+    ) -> tuple[Array, Array, Array]:
+        moves = hold(self.model, y, u, self.mesh.cell, schedule, going).transition
+        return *worth(moves, y, self.mesh.cell(y)), moves.state.y

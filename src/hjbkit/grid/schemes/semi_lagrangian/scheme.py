@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from hjbkit.dynamics.integrators.holds import HoldSchedule
-from hjbkit.grid.adapt.truncation import Undefined, start_weights
-from hjbkit.grid.markov.system import Inverse
+from hjbkit.dynamics.turnpikes import Turnpikes
+from hjbkit.grid.markov.occupation import occupation, start_weights
+from hjbkit.grid.mesh.differences import second_differences
+from hjbkit.grid.mesh.interpolation import resample
+from hjbkit.grid.mesh.measures import value_scales
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.closure import Closure, gap_between, weigh_edge
-from hjbkit.grid.schemes.level import Edge, Level, value_scales
-from hjbkit.grid.schemes.policy_table import tabulate_choices
-from hjbkit.grid.schemes.resting import allow_resting
+from hjbkit.grid.schemes.closure import Closure, Edge, gap_between, weigh_edge
+from hjbkit.grid.schemes.level import Level
+from hjbkit.grid.schemes.regions import beside_thin_walls
 from hjbkit.grid.schemes.semi_lagrangian.assembly import (
     HeldChain,
     build_chain,
@@ -21,17 +23,20 @@ from hjbkit.grid.schemes.semi_lagrangian.assembly import (
     kept_holds,
 )
 from hjbkit.grid.schemes.semi_lagrangian.chain import STOP, Chain, DiscretePolicy
+from hjbkit.grid.schemes.semi_lagrangian.evidence import hopeless_nodes
 from hjbkit.grid.schemes.semi_lagrangian.fixed_point import solve_chain
-from hjbkit.grid.schemes.walls import beside_thin_walls
+from hjbkit.grid.schemes.semi_lagrangian.idling import allow_resting
+from hjbkit.grid.schemes.semi_lagrangian.policy_table import tabulate_choices
 from hjbkit.model.model import Model
-from hjbkit.model.probing import tabulate
-from hjbkit.model.scales import HARDLY_DISCOUNTED, Scales
+from hjbkit.model.probing import Undefined, tabulate
+from hjbkit.model.scales import Scales
 
 
 @dataclass(frozen=True)
 class SemiLagrangian:
     model: Model
     scales: Scales
+    turnpikes: Turnpikes
     control_grid: Callable[[int], np.ndarray] | None = None
     """Gives the choices that stand for continuous controls on a grid of so many cells."""
 
@@ -46,7 +51,7 @@ class SemiLagrangian:
     @property
     def highest_order(self) -> float:
         """A region's edge falls between nodes at random, so there a faster fall is luck."""
-        return 1.2 if self.model.has("target") or self.model.has("obstacle") else 2.0
+        return 1.2 if self.model.traits.target or self.model.traits.obstacle else 2.0
 
     def bytes_for(self, mesh: TensorMesh) -> float:
         model = self._finite(mesh)
@@ -60,26 +65,50 @@ class SemiLagrangian:
         return self.bytes_for(mesh) / (0.7e9 if mesh.padding.any() else 1.2e9)
 
     def solve(self, mesh: TensorMesh, coarser: Level | None, tolerance: float, closure: Closure) -> Level:
-        model, precision = self._finite(mesh), tolerance / 20
-        held = build_chain(model, mesh, HoldSchedule.of(int(mesh.cells.max()), self.scales), self.scales)
-        chain, free = held.chain, held.lanes.region[:, 0] == 0
-        if float(model.discount_rate) * self.scales.crossing_time < HARDLY_DISCOUNTED:
-            allow_resting(model, chain, free, self.scales.longest_crossing)
-        stopping = self._allow_stopping(chain, free)
+        model = self._finite(mesh)
+        precision = tolerance / 20
+        held, free, stopping = self._chain(model, mesh)
+        chain = held.chain
         guess, bias = np.zeros((2, mesh.size))
         if coarser:
-            guess, bias = coarser.guess_for(mesh), interpolation_bias(coarser, mesh)
+            guess = coarser.guess_for(mesh)
+            bias = interpolation_bias(coarser, mesh)
             held.charge(bias)
         if closure.forbidden.any():
             held.end_at_edge(closure.forbidden, np.full(chain.size, -np.inf))
         feasible = ~beside_thin_walls(model, mesh) | ~free
         if model.choices.shape[1] == 1:
             feasible = bypass_infeasible_nodes(chain, feasible)
-        policy, edge = solve_chain(chain, precision, guess - bias, feasible), None
+        policy = solve_chain(chain, precision, guess - bias, feasible)
+        edge = None
         if mesh.space.faces("open").any():
             policy, edge = _close_edge(held, policy, precision, closure)
-        tabulation = functools.partial(tabulate_choices, held, policy, np.asarray(model.choices), stopping)
-        return Level(mesh, policy.values + bias, edge, bool(held.lanes.reaches_target.any()), tabulation)
+
+        def hopeless() -> np.ndarray:
+            """Closing the edge and bypassing nodes both forbid moves, so after those the chain is built again."""
+            is_intact = edge is None and model.choices.shape[1] > 1
+            return hopeless_nodes(model, chain if is_intact else self._chain(model, mesh)[0].chain)
+
+        table = functools.partial(tabulate_choices, held, policy, np.asarray(model.choices), stopping)
+        return Level(mesh, policy.values + bias, edge, bool(held.lanes.reaches_target.any()), table, hopeless)
+
+    def _chain(self, model: Model, mesh: TensorMesh) -> tuple[HeldChain, np.ndarray, np.ndarray | None]:
+        """Also gives the nodes outside the regions, and those at which to end means to stop at will."""
+        held = build_chain(model, mesh, HoldSchedule.of(int(mesh.cells.max()), self.scales), self.scales)
+        free = held.lanes.region[:, 0] == 0
+        if not held.chain.discounted:
+            allow_resting(model, held.chain, free, self.scales.longest_crossing)
+        elif self.turnpikes.running.size and not model.traits.varying_discount:
+            self._allow_staying(held.chain, free)
+        return held, free, self._allow_stopping(held.chain, free)
+
+    def _allow_staying(self, chain: Chain, free: np.ndarray) -> None:
+        """At a turnpike, which only a mixture of the choices may hold: the chain would hop about it."""
+        y, running = self.turnpikes
+        nodes = chain.mesh.nearest(y)
+        kept = free[nodes] & (np.clip(y, *chain.mesh.walls) == y).all(axis=0)
+        worth = running / float(self.model.discount_rate) - float(self.model.origin)
+        np.maximum.at(chain.stopping_value, nodes[kept], worth[kept])
 
     def _finite(self, mesh: TensorMesh) -> Model:
         return (
@@ -89,8 +118,8 @@ class SemiLagrangian:
         )
 
     def _allow_stopping(self, chain: Chain, free: np.ndarray) -> np.ndarray | None:
-        """The nodes at which quitting means stopping at will."""
-        if not self.model.has("stop"):
+        """The nodes at which to end means to stop at will."""
+        if not self.model.traits.stopping:
             return None
         states = chain.mesh.states()
         stop = np.where(free, tabulate(self.model, ["stop"], states)["stop"], -np.inf)
@@ -106,31 +135,30 @@ def _close_edge(
     """Solve again with an edge that is worse than any state, so that no plan gains from it."""
     chain, mesh, free = held.chain, held.chain.mesh, reflected.values
     feasible = free > -np.inf
-    _, successor, weight = chain.rows(reflected)
-    occupation = np.abs(
-        Inverse.of_plan(successor, weight).solve(start_weights(mesh), precision / 50, transposed=True)
-    )
+    system = chain.system(reflected)
+    visits = occupation(system, start_weights(mesh), precision / 50)
     face, last_foot = held.destinations(np.where(feasible, reflected.choices, STOP))
-    touches = np.where(closure.doubted(face), occupation, 0)
+    touches = np.where(closure.doubted(face), visits, 0)
     if held.lanes.reaches_target.any():
         # A path that ends in the padding needs the nodes around its end, though it visits none of them.
-        occupation += mesh.largest_near(
-            np.bincount(last_foot, np.where(weight.any(axis=1), 0, occupation), chain.size)
+        visits += mesh.largest_near(
+            np.bincount(last_foot, np.where(np.diff(system.matrix.indptr) > 1, 0, visits), chain.size)
         )
     policy = reflected
     if closure.doubted(face).any():
         held.end_at_edge(~(closure.forbidden | closure.trusted), free - value_scales(mesh, free))
         policy = solve_chain(chain, precision, np.where(feasible, free, 0), feasible)
-    return policy, weigh_edge(mesh, free, gap_between(mesh, free, policy.values), occupation, touches, face)
+    return policy, weigh_edge(mesh, free, gap_between(mesh, free, policy.values), visits, touches, face)
 
 
 def interpolation_bias(coarser: Level, mesh: TensorMesh) -> np.ndarray:
-    """What interpolating at each node adds to a convex value, going by the coarser level.
+    """Sum of max(h²V'', 0)/8 over the axes: how far linear interpolation overestimates a convex V.
 
-    Without this charge the chain would gamble, taking short holds for the sake of their spread.
+    It comes from the coarser level, and is capped so that no node falls below its lowest neighbour. Without
+    this charge the chain would gamble, taking short holds for the sake of their spread.
     """
     coarse, values = coarser.mesh, coarser.values
     finite = values > -np.inf
-    added = (coarse.cells / mesh.cells)[:, 0] ** 2 @ coarse.second_differences(values).clip(0) / 8
+    added = (coarse.cells / mesh.cells)[:, 0] ** 2 @ second_differences(coarse, values).clip(0) / 8
     above_neighbours = np.where(finite, values, 0) + coarse.largest_near(np.where(finite, -values, values))
-    return coarse.resample(np.minimum(added, above_neighbours).clip(0), mesh)
+    return resample(coarse, np.minimum(added, above_neighbours).clip(0), mesh)

@@ -7,18 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.hamiltonian import (
-    FEASIBLE,
-    StateConstraint,
-    ValueDerivatives,
-    best_control,
-    covariance,
-    violation,
-)
+from hjbkit.control.sets import FEASIBLE
+from hjbkit.dynamics.hamiltonian import StateConstraint, ValueDerivatives, best_control, covariance
 from hjbkit.grid.schemes.upwind.generator import Coefficients
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, compiled, map_lanes
+from hjbkit.runtime.arrays import Array, Controls, Flags, Reals, total
+from hjbkit.runtime.batching import map_lanes
+from hjbkit.runtime.compilation import compiled
 
 
 class HamiltonianInputs(NamedTuple):
@@ -34,10 +30,9 @@ class HamiltonianInputs(NamedTuple):
     def blank(cls, model: Model, state: State) -> HamiltonianInputs:
         """With a flat value, and nothing in the way."""
         (dim, count), regimes = state.y.shape, model.space.regimes
-        derivatives = ValueDerivatives(
-            *(np.zeros((*shape, count)) for shape in ((2, dim), (dim, dim), (regimes,), (2, dim)))
-        )
-        incumbent = np.full((len(model.choices), count), np.nan)
+        shapes = (2, dim), (dim, dim), (regimes,), (2, dim), ()
+        derivatives = ValueDerivatives(*(np.zeros((*shape, count)) for shape in shapes))
+        incumbent = np.full((model.controls.size, count), np.nan)
         return cls(state, derivatives, np.zeros((2, dim, count), bool), np.zeros(count), incumbent)
 
     def take(self, nodes: np.ndarray) -> HamiltonianInputs:
@@ -50,9 +45,9 @@ def choose(
     """Also gives where the control runs off to infinity. `constrained` is false if nothing is ever blocked."""
     answer_to = functools.partial(_choose, model, np.float64(crossing_time), constrained)
     lanes = 128 if model.space.dim == 1 else 1024
-    if len(inputs.friction) <= lanes or not (model.continuous and inputs.blocked.any()):
+    if len(inputs.friction) <= lanes or not (model.traits.continuous_controls and inputs.blocked.any()):
         return map_lanes(answer_to, inputs, lanes=lanes)
-    # Keeping to a fence slows a whole chunk, so the fenced nodes are taken together.
+    # Keeping a constraint slows a whole chunk, so the constrained nodes are taken together.
     order = np.argsort(inputs.blocked.any(axis=(0, 1)), kind="stable")
     answer, back = map_lanes(answer_to, inputs.take(order), lanes=lanes), np.argsort(order)
     return jax.tree.map(lambda field: field.take(back, -1), answer)
@@ -67,16 +62,39 @@ def _choose(
     normals = (outward * inputs.blocked[:, :, None]).reshape(-1, *y.shape)
     constraint = StateConstraint(normals, crossing_time) if constrained else None
 
-    def drag(u: Array) -> Array:
+    def drag(u: Controls) -> Array:
         spreading = sum(model.noise(y, u) ** 2) / width**2
         return inputs.friction * sum((model.drift(y, u) / width) ** 2 + spreading**2)
 
-    u, runaway = best_control(model, y, inputs.derivatives, constraint, drag, inputs.incumbent)
-    running = model.running(y, u)
-    if constraint is not None:
-        running = jnp.where(
-            (violation(model, y, u, constraint) > FEASIBLE) & ~jnp.isnan(running), -jnp.inf, running
-        )
+    u, _, feasible, bounded = best_control(model, y, inputs.derivatives, constraint, drag, inputs.incumbent)
+    payoff = model.running(y, u)
+    running: Reals = jnp.where(feasible | jnp.isnan(payoff), payoff, -jnp.inf)
+    rate = model.discount(y, u) + jnp.zeros_like(running)
     return Coefficients(
-        u, running, model.drift(y, u), covariance(model, y, u), model.switching(y, u)
-    ), runaway
+        u, running, model.drift(y, u), covariance(model, y, u), model.switching(y, u), rate
+    ), ~bounded
+
+
+def can_leave(model: Model, crossing_time: float, outward: np.ndarray, state: State) -> np.ndarray:
+    """Whether some control crosses the face with this normal, (d, 1), at each state on it."""
+    return map_lanes(
+        functools.partial(_can_leave, model, np.float64(crossing_time), outward), state, lanes=128
+    )
+
+
+@compiled
+def _can_leave(model: Model, crossing_time: Array, outward: Array, state: State) -> Flags:
+    model = model.at(state)
+    y = state.y
+    normal = outward / model.space.width
+
+    def crossing(u: Controls) -> Reals:
+        """In window widths per crossing time. An inward drift counts against it, which shows the search the way."""
+        speed = total(normal * model.drift(y, u)) * crossing_time
+        variance = total(normal**2 * model.variance(y, u)) * crossing_time
+        return jnp.where(variance > FEASIBLE**2, 1 + variance, speed)
+
+    found = jax.vmap(crossing)(model.trials(y)).max(axis=0)
+    if model.traits.continuous_controls:
+        found = jnp.fmax(found, model.control_set(y).maximise(crossing, len(state.t)).value)
+    return found > FEASIBLE

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hjbkit.grid.mesh.stencils import AFTER, BEFORE, BEND, CENTRAL, NODE, Sides, Stencils, advance, arms
-from hjbkit.grid.schemes.semi_lagrangian.kernels import inline, kernel
+from hjbkit.runtime.compilation import inline, kernel
 
 
 class Coefficients(NamedTuple):
@@ -16,10 +16,11 @@ class Coefficients(NamedTuple):
     drift: np.ndarray  # (d, nodes)
     covariance: np.ndarray  # (d, d, nodes)
     switching: np.ndarray  # (regimes, nodes)
+    discount_rate: np.ndarray
 
 
 class Equation(NamedTuple):
-    """max(running + generator V + source - decay V, quit - V) = 0 at each node."""
+    """max(running + generator V + source - (discount rate + decay) V, stopping value - V) = 0 at each node."""
 
     decay: np.ndarray
     source: np.ndarray
@@ -40,7 +41,7 @@ def assemble(
     """The system A V = b as CSR arrays (entries, columns, starts), b, and each row's duration.
 
     Where nothing is `smooth`, a row is I - P of a Markov chain. Every row is scaled by that chain's
-    mean holding time, which is the duration, or zero where it is better to quit given `values`.
+    mean holding time, which is the duration, or zero where it is better to stop given `values`.
     Upwinding smears like noise, so that much is taken off the noise, as far as there is any.
     """
     dim, size = smooth.shape
@@ -118,7 +119,10 @@ def assemble(
                 pace += entries[end]
                 end += 1
 
-        decay = max(equation.decay[node], 1e-13 * pace)  # less would be lost to rounding
+        # A negative rate must not undo the row's dominance. That limit vanishes with the cells and the steps.
+        decay = equation.decay[node] + max(process.discount_rate[node], -(pace + equation.decay[node]) / 2)
+        if abs(decay) < 1e-13 * pace:  # less would be lost to rounding
+            decay = 1e-13 * pace
         time, diagonal, flow = 1 / (decay + pace), decay + ending, 0.0
         for k in range(first + 1, end):
             flow += entries[k] * (values[columns[k]] - values[node])

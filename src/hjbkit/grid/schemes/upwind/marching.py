@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from hjbkit.grid.adapt.truncation import Undefined
+from hjbkit.grid.mesh.differences import second_differences
+from hjbkit.grid.mesh.measures import window_spread
 from hjbkit.grid.mesh.stencils import smoothness
-from hjbkit.grid.schemes.closure import Episode
-from hjbkit.grid.schemes.level import window_spread
+from hjbkit.grid.schemes.upwind.edge import Episode
 from hjbkit.grid.schemes.upwind.operator import UpwindOperator
 from hjbkit.grid.schemes.upwind.policy_iteration import PolicyIteration, Terms
 from hjbkit.grid.schemes.upwind.slices import TimeSlice
-from hjbkit.model.probing import faulty_states, tabulate
+from hjbkit.model.probing import Undefined, faulty_states, tabulate
 from hjbkit.runtime.arrays import spread_points
 
 MOST_SLICES = 129
@@ -24,7 +24,7 @@ def march(
     iteration: PolicyIteration, periods: list[np.ndarray], tolerance: float
 ) -> tuple[np.ndarray, list[TimeSlice], list[Episode]]:
     """The rising times that are kept, their slices, and the episodes that sum up the process."""
-    upwind, rate = iteration.upwind, float(iteration.upwind.model.discount_rate)
+    upwind = iteration.upwind
     horizon, total = periods[0][0], sum(len(times) - 1 for times in periods)
     final, values = _final_values(upwind)
     stops_at_horizon = (upwind.stop >= final) & ~upwind.arrived
@@ -35,11 +35,11 @@ def march(
         last, last_dt = values, 0.0
         for k, (t, dt) in enumerate(zip(times[1:], -np.diff(times), strict=True)):
             upwind.set_time(t)
-            euler = second = Terms(rate + 1 / dt, values / dt)
+            euler = second = Terms(1 / dt, values / dt)
             guess = values
             if dt <= STABLE_GROWTH * last_dt and not _is_collapsing(upwind, values, last):
                 weight, trend = dt / (dt + last_dt), dt / last_dt * (values - last)
-                second = Terms(rate + (1 + weight) / dt, ((1 + weight) * values + weight * trend) / dt)
+                second = Terms((1 + weight) / dt, ((1 + weight) * values + weight * trend) / dt)
                 guess = values + trend
             solved = iteration.solve(guess, euler, tolerance, second)
             last, last_dt, values, taken = values, dt, solved.values, taken + 1
@@ -76,7 +76,7 @@ def _final_values(upwind: UpwindOperator) -> tuple[np.ndarray, np.ndarray]:
         raise Undefined(faulty_states(model, upwind.states))
     means, scale = final.copy(), window_spread(mesh, final)[1]
     rough = (~smoothness(upwind.stencils, final, scale) & ~upwind.on_face.any(axis=0)).any(axis=0)
-    steep = np.abs(mesh.second_differences(final)).max(axis=0) > 0.1 * scale
+    steep = np.abs(second_differences(mesh, final)).max(axis=0) > 0.1 * scale
     inside = np.zeros(upwind.size, bool)
     mesh.in_window(inside)[...] = True
     if (nodes := np.flatnonzero(rough & steep & inside & upwind.clear)).size:

@@ -1,12 +1,11 @@
 """The two halves of policy iteration in the upwind scheme: the best controls, and their linear system."""
 
-from typing import NamedTuple
-
 import numpy as np
 from scipy import sparse
 
 from hjbkit.dynamics.hamiltonian import ValueDerivatives
 from hjbkit.errors import ProblemError
+from hjbkit.grid.markov.system import Method, PolicySystem
 from hjbkit.grid.mesh.stencils import BLOCKED, Stencils, finite_differences
 from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.grid.schemes.upwind.boundary import BoundaryData
@@ -14,25 +13,19 @@ from hjbkit.grid.schemes.upwind.choosing import HamiltonianInputs, choose
 from hjbkit.grid.schemes.upwind.generator import Coefficients, Equation, assemble
 from hjbkit.model.model import Model
 from hjbkit.model.probing import describe
+from hjbkit.model.scales import Scales
 from hjbkit.runtime.arrays import Array
 
 MOST_LAYERS = 3
 """Upwinding gives every path some chance to stray, at any speed, so it overstates a deep infeasible region."""
 
 
-class System(NamedTuple):
-    matrix: sparse.csr_array
-    right: np.ndarray
-    duration: np.ndarray  # zero where the process quits
-
-
 class UpwindOperator(BoundaryData):
-    def __init__(self, model: Model, mesh: TensorMesh, crossing_time: float, forbidden: Array) -> None:
-        super().__init__(model, mesh, crossing_time, forbidden)
+    def __init__(self, model: Model, mesh: TensorMesh, sizes: Scales, forbidden: Array) -> None:
+        super().__init__(model, mesh, sizes.crossing_time, forbidden)
+        self.scales = sizes
         self.stencils = Stencils.of(mesh)
-        self.mixed = (
-            model.space.dim > 1 and model.has("diffusion") and len(model.functions["diffusion"].shape) == 2
-        )
+        self.mixed = model.space.dim > 1 and model.traits.correlated
         self._inputs = HamiltonianInputs.blank(model, self.states)
         self._rein = np.ones(self.size)
         past = (self.states.y - np.clip(self.states.y, *mesh.space.window)) / mesh.space.width
@@ -40,9 +33,14 @@ class UpwindOperator(BoundaryData):
             1e-6 / (1 + np.abs(past).max(axis=0)) ** 4
         )  # far out, all speeds are many window widths
 
+    @property
+    def follows_paths(self) -> bool:
+        """Whether the chain can only go where paths can, so that an infeasible node truly is."""
+        return self.model.space.dim == 1 and not self.model.traits.timed
+
     def set_time(self, t: float) -> None:
         super().set_time(t)
-        if self.model.has_moving_bounds:
+        if self.model.traits.moving_bounds:
             self._inputs.incumbent[:] = np.nan
 
     def best(
@@ -53,17 +51,13 @@ class UpwindOperator(BoundaryData):
         There, as a first guess may well be convex or falling, speeds well above `pace` are held back,
         and less so each time, or the restraint would make a false solution of its own.
         """
-        slopes, curvature, numerical_diffusion = finite_differences(
+        slopes, curvature, arms = finite_differences(
             self.stencils, self.sides, smooth, values, 4 * value_scale, self.mixed
         )
         if self.mixed and not self.clear.all():  # mixed differences would reach into a region
             curvature[..., ~self.clear] *= np.eye(len(smooth))[..., None]
-        derivatives = ValueDerivatives(
-            slopes,
-            curvature,
-            self._by_regime(np.where(self.infeasible, -1e100, values)) - values,
-            numerical_diffusion,
-        )
+        switched = self._by_regime(np.where(self.infeasible, -np.inf, values)) - values
+        derivatives = ValueDerivatives(slopes, curvature, switched, arms, values)
         process, runaway = self._feasible(
             self._inputs._replace(derivatives=derivatives), 0.02 * value_scale / pace * self._rein
         )
@@ -71,23 +65,42 @@ class UpwindOperator(BoundaryData):
         return process, runaway
 
     def stillest(self) -> Coefficients:
-        """The controls that move least, which make a sound first plan whatever the units."""
-        friction = np.full(self.size, 1e30 * self.crossing_time**2)
+        """The controls that move least, which make a sound first policy whatever the units.
+
+        Speed weighs so much that the payoff only breaks ties.
+        """
+        weight = (self.scales.payoff_size or 1) / np.finfo(float).eps
+        friction = np.full(self.size, weight * self.crossing_time**2)
         return self._feasible(self._inputs._replace(friction=friction), friction)[0]
 
     def system(
-        self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, decay: Array, source: Array = 0.0
-    ) -> System:
+        self,
+        process: Coefficients,
+        smooth: np.ndarray | None,
+        values: np.ndarray,
+        decay: Array,
+        source: Array = 0.0,
+    ) -> PolicySystem:
+        """Of high order where `smooth`. It ends where that is better, given `values`."""
+        nowhere = np.zeros(process.drift.shape, bool)
         equation = Equation(
             np.full(self.size, decay), np.full(self.size, source), self.stopping_value, self.infeasible
         )
-        *csr, right, duration = assemble(
-            self.stencils, self.sides, smooth, process, equation, values, self.mixed
+
+        def rows(smooth: np.ndarray) -> tuple[sparse.csr_array, np.ndarray, np.ndarray]:
+            *csr, rhs, duration = assemble(
+                self.stencils, self.sides, smooth, process, equation, values, self.mixed
+            )
+            return sparse.csr_array(tuple(csr), shape=(self.size, self.size)), rhs, duration
+
+        matrix, rhs, duration = rows(nowhere if smooth is None else smooth)
+        method = Method.for_neighbours(len(nowhere), self.size)
+        return PolicySystem(
+            matrix, rhs, method, duration, None if smooth is None else lambda: rows(nowhere)[0]
         )
-        return System(sparse.csr_array(tuple(csr), shape=(self.size, self.size)), right, duration)
 
     def require_bounded(self, runaway: np.ndarray) -> None:
-        if runaway.any() and (nodes := self._in_window(runaway)).size:
+        if runaway.any() and (nodes := self.in_window(runaway)).size:
             raise ProblemError(
                 f"The Hamiltonian is unbounded: at {describe(self.model, self.states, nodes[len(nodes) // 2])} "
                 "a control can gain without limit. Bound the `Box` away from such controls, or give them a "
@@ -95,7 +108,7 @@ class UpwindOperator(BoundaryData):
             )
 
     def _feasible(self, inputs: HamiltonianInputs, restraint: np.ndarray) -> tuple[Coefficients, np.ndarray]:
-        """Choose at every node, and bury those that can neither go on nor quit, layer by layer."""
+        """Choose at every node, and mark those as infeasible that can neither go on nor end, layer by layer."""
         process, runaway = self._choose(inputs, None)
         inputs = inputs._replace(friction=np.where(runaway, restraint, inputs.friction))
         again, layers, deepest = runaway, 0, 0
@@ -110,10 +123,9 @@ class UpwindOperator(BoundaryData):
                 break
             self.mark_infeasible(dying)
             again = self.mesh.largest_near(dying) & ~self.infeasible
-            for node in self._in_window(dying)[:1]:
+            for node in self.in_window(dying)[:1]:
                 layers, deepest = layers + 1, node
-        exact = self.model.space.dim == 1 and not self.model.has("final")
-        if layers > MOST_LAYERS and not exact and self._in_window(~self.infeasible).size:
+        if layers > MOST_LAYERS and not self.follows_paths and self.in_window(~self.infeasible).size:
             raise ProblemError(
                 f"From part of the window, as from {describe(self.model, self.states, deepest)}, a constraint cannot "
                 "be kept, and the upwind scheme cannot tell how far that part reaches. Shrink the window to where it "
@@ -133,6 +145,7 @@ class UpwindOperator(BoundaryData):
             motion = (
                 process.drift.sum(axis=0) + process.covariance.sum(axis=(0, 1)) + process.control.sum(axis=0)
             )
+            motion += process.discount_rate
         sound = (process.running < np.inf) & np.isfinite(motion) & (process.switching >= 0).all(axis=0)
         if not sound.all():
             self._diagnose(process, np.arange(self.size) if nodes is None else nodes, ~sound, active)
@@ -147,13 +160,13 @@ class UpwindOperator(BoundaryData):
         endless, negative = np.zeros((2, self.size), bool)
         endless[nodes], negative[nodes] = process.running == np.inf, (process.switching < 0).any(axis=0)
         self.require_bounded(endless & active)
-        for node in self._in_window(negative & active)[:1]:
+        for node in self.in_window(negative & active)[:1]:
             raise ProblemError(
                 f"`regimes` is no generator matrix: at {describe(self.model, self.states, node)} some control "
                 "makes a switching rate negative."
             )
 
-    def _in_window(self, mask: np.ndarray) -> np.ndarray:
+    def in_window(self, mask: np.ndarray) -> np.ndarray:
         nodes = self.mesh.in_window(np.arange(self.size)).ravel()
         return nodes[mask[nodes]]
 

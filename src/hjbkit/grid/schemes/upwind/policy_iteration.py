@@ -1,17 +1,18 @@
 """Howard's iteration for one implicit equation of the upwind scheme: a steady state, or a time step."""
 
 import functools
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from hjbkit.errors import ConvergenceError
-from hjbkit.grid.markov.system import Inverse
+from hjbkit.grid.markov.preconditioners import KeptFactors
+from hjbkit.grid.markov.system import PolicySystem
+from hjbkit.grid.mesh.measures import value_scales
 from hjbkit.grid.mesh.stencils import EDGE, smoothness
-from hjbkit.grid.schemes.level import value_scales
 from hjbkit.grid.schemes.upwind.generator import Coefficients
-from hjbkit.grid.schemes.upwind.operator import System, UpwindOperator
+from hjbkit.grid.schemes.upwind.operator import UpwindOperator
 from hjbkit.model.probing import describe
 from hjbkit.runtime.arrays import Array
 
@@ -20,7 +21,7 @@ PATIENCE = 6
 
 
 class Terms(NamedTuple):
-    """The equation is H(V) + source = decay * V."""
+    """The equation is H(V) + source = (discount rate + decay) V."""
 
     decay: Array
     source: Array = 0.0
@@ -29,7 +30,8 @@ class Terms(NamedTuple):
 class Solved(NamedTuple):
     values: np.ndarray  # zero at dead nodes
     process: Coefficients
-    system: System
+    system: PolicySystem
+    converged: bool
 
 
 @dataclass
@@ -40,15 +42,14 @@ class PolicyIteration:
     high_order: bool
     undamped: bool = False
     """Whether there is too little discount to keep a wrong plan's values near the right ones."""
-    inverse: Inverse = field(default_factory=Inverse)
-    """Kept from one equation to the next, since its factors precondition similar ones."""
+    factors: KeptFactors = field(default_factory=KeptFactors)
     rounds: int = 0
 
-    def first_values(self, terms: Terms) -> np.ndarray:
-        zero = np.zeros(self.upwind.size)
-        return self._evaluate(
-            self.upwind.stillest(), self._nowhere(), zero, Terms(max(terms.decay, self.pace)), 1.0
-        ).values
+    def first_values(self) -> np.ndarray:
+        """Those of the stillest policy, discounted at least at the problem's own pace."""
+        process = self.upwind.stillest()
+        terms = Terms(np.maximum(self.pace - process.discount_rate, 0))
+        return self._evaluate(process, self._nowhere(), np.zeros(self.upwind.size), terms, 1.0).values
 
     def solve(
         self,
@@ -62,12 +63,13 @@ class PolicyIteration:
         upwind, mesh = self.upwind, self.upwind.mesh
         allowed = self._nowhere() | (self.high_order and smooth_terms is not None)
         best, stalled, running_away, stalls = np.inf, 0, np.inf, 0
+        rate = float(upwind.model.discount_rate)
         earlier: Coefficients | None = None
         for round_ in range(300 + 4 * int(mesh.cells.max() ** 0.5)):
             value_scale = value_scales(mesh, np.where(upwind.infeasible, -np.inf, values))
             scale, self.rounds = value_scale.min(), self.rounds + 1
             smooth = allowed & upwind.clear & smoothness(upwind.stencils, values, scale)
-            process, runaway = upwind.best(values, smooth, value_scale, max(self.pace, terms.decay))
+            process, runaway = upwind.best(values, smooth, value_scale, max(self.pace, rate + terms.decay))
             if earlier is not None and stalls > 1:
                 process = self._pinned_at_edge(process, earlier, runaway)
             earlier = process
@@ -91,7 +93,7 @@ class PolicyIteration:
                 / value_scale
             )
             if (
-                not upwind.model.discount_rate and self.undamped
+                upwind.scales.least_discount <= 0 and self.undamped
             ):  # an endless cost need only be seen to be huge
                 moves *= value_scale / np.maximum(value_scale, np.abs(values))
             moves *= self._relevance
@@ -100,8 +102,8 @@ class PolicyIteration:
                 break
             # Controls may run away for a few rounds, until news of a constraint has reached them.
             calming, running_away = 0 < runaway.sum() < running_away, runaway.sum()
-            if change <= precision and round_ + 1 >= least_rounds and self.inverse.converged and not calming:
-                upwind.require_bounded(runaway & (solved.system.duration > 0))
+            if change <= precision and round_ + 1 >= least_rounds and solved.converged and not calming:
+                upwind.require_bounded(runaway & ~solved.system.terminal)
                 return solved
             best, stalled = (change, 0) if change < best / 2 else (best, stalled + 1)
             if stalled >= PATIENCE:
@@ -125,8 +127,9 @@ class PolicyIteration:
         self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms, drop: np.ndarray
     ) -> Terms:
         """With inertia such that a loop in the plan lowers its values by about `drop`. It fades with the residual."""
-        matrix, right, duration = self.upwind.system(process, smooth, values, *terms)
-        inertia = np.maximum(matrix @ values - right, 0) / np.where(duration > 0, duration * drop, np.inf)
+        system = self.upwind.system(process, smooth, values, *terms)
+        excess = np.maximum(system.matrix @ values - system.rhs, 0)
+        inertia = excess / np.where(system.terminal, np.inf, system.duration * drop)
         return Terms(terms.decay + inertia, terms.source + inertia * values)
 
     @functools.cached_property
@@ -143,22 +146,17 @@ class PolicyIteration:
         self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms, value_scale: Array
     ) -> Solved:
         upwind = self.upwind
-        system = upwind.system(process, smooth, values, *terms)
+        following = upwind.system(process, smooth, values, *terms)
         for _ in range(30):  # where to stop is settled without choosing the controls again
-            # In a plane, the long jumps of correlated noise fill a factorisation more than high order does.
-            plain = smooth if upwind.mixed and len(smooth) == 2 else self._nowhere()
-            self.inverse.update(
-                system.matrix, len(smooth), functools.partial(self._matrix, process, plain, values, terms)
-            )
-            values = values + self.inverse.solve(
-                system.right - system.matrix @ values, 1e-4, sizes=value_scale
-            )
-            if not upwind.model.has("stop"):
+            system = replace(following, kept=self.factors)
+            if (
+                upwind.mixed and len(smooth) == 2
+            ):  # long jumps would fill the factors more than high order does
+                system = replace(system, low_order=None)
+            values, converged = system.evaluate(values, 1e-4, value_scale)
+            if not upwind.model.traits.stopping:
                 break
-            going, system = system.duration > 0, upwind.system(process, smooth, values, *terms)
-            if np.array_equal(going, system.duration > 0):
+            following = upwind.system(process, smooth, values, *terms)
+            if np.array_equal(system.terminal, following.terminal):
                 break
-        return Solved(values, process, system)
-
-    def _matrix(self, process: Coefficients, smooth: np.ndarray, values: np.ndarray, terms: Terms) -> Any:
-        return self.upwind.system(process, smooth, values, *terms).matrix
+        return Solved(values, process, system, converged)

@@ -6,18 +6,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hjbkit.dynamics.turnpikes import Turnpikes
+from hjbkit.errors import ProblemError
+from hjbkit.grid.mesh.interpolation import resample
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.closure import Closure, Episode, upwind_edge
-from hjbkit.grid.schemes.level import Level
-from hjbkit.grid.schemes.policy_table import PolicyTable
+from hjbkit.grid.schemes.closure import Closure
+from hjbkit.grid.schemes.level import Level, PolicyTable
 from hjbkit.grid.schemes.resting import rest_points
 from hjbkit.grid.schemes.semi_lagrangian.fixed_point import endless_gain
+from hjbkit.grid.schemes.upwind.edge import Episode, upwind_edge
 from hjbkit.grid.schemes.upwind.marching import MOST_SLICES, march
 from hjbkit.grid.schemes.upwind.operator import UpwindOperator
 from hjbkit.grid.schemes.upwind.policy_iteration import PolicyIteration, Solved, Terms
 from hjbkit.grid.schemes.upwind.slices import TimeSlice
 from hjbkit.grid.schemes.upwind.timeline import Timeline
 from hjbkit.model.model import Model
+from hjbkit.model.probing import describe
 from hjbkit.model.scales import HARDLY_DISCOUNTED, Scales
 
 USUAL_ROUNDS = 5
@@ -27,6 +31,7 @@ USUAL_ROUNDS = 5
 class UpwindScheme:
     model: Model
     scales: Scales
+    turnpikes: Turnpikes
     high_order: bool = True
 
     name = "upwind with high-order correction"
@@ -35,7 +40,8 @@ class UpwindScheme:
 
     @property
     def highest_order(self) -> float:
-        return 2.0 if any(map(self.model.has, ("final", "stop", "target", "obstacle"))) else 4.0
+        traits = self.model.traits
+        return 2.0 if traits.timed or traits.stopping or traits.target or traits.obstacle else 4.0
 
     @property
     def least_levels(self) -> int:
@@ -46,7 +52,11 @@ class UpwindScheme:
     def thorough_cells(self) -> tuple[int, ...]:
         """At a binding constraint a control varies like a square root, which the value's error hardly shows."""
         model = self.model
-        binding = model.continuous and model.space.faces("constrain").any() and not model.has("final")
+        binding = (
+            model.traits.continuous_controls
+            and model.space.faces("constrain").any()
+            and not model.traits.timed
+        )
         return 4096 if binding else 512, 64, 20, 10
 
     @property
@@ -59,13 +69,13 @@ class UpwindScheme:
         factors = 130 * math.log2(nodes) * mesh.space.regimes**0.5 if dim == 2 else 0
         slices = min(self._steps(mesh) + 1, MOST_SLICES)
         return nodes * (
-            500 + 300 * dim + 30 * dim**2 + factors + slices * (60 + 8 * dim + 16 * len(self.model.choices))
+            500 + 300 * dim + 30 * dim**2 + factors + slices * (60 + 8 * dim + 16 * self.model.controls.size)
         )
 
     def effort(self, mesh: TensorMesh) -> float:
         """In units of a few seconds."""
         nodes = float(mesh.size) * mesh.space.regimes
-        steps = self._timeline.count(self._steps(mesh)) if self.model.has("final") else 0
+        steps = self._timeline.count(self._steps(mesh)) if self.model.traits.timed else 0
         return (nodes + 1000) * (1 + steps / (8 if mesh.space.dim == 1 else 3)) / 3e5
 
     @functools.cached_property
@@ -73,63 +83,72 @@ class UpwindScheme:
         return Timeline.of(self.model)
 
     def _steps(self, mesh: TensorMesh) -> int:
-        if not self.model.has("final"):
+        if not self.model.traits.timed:
             return 0
         crossings = float(self.model.horizon) / self.scales.crossing_time
         return math.ceil(mesh.cells.max() * np.clip(crossings / 2, 0.25 if mesh.space.dim == 1 else 0.5, 1))
 
     def solve(self, mesh: TensorMesh, coarser: Level | None, tolerance: float, closure: Closure) -> Level:
         model = self.model
-        upwind = UpwindOperator(model, mesh, self.scales.crossing_time, closure.forbidden)
+        upwind = UpwindOperator(model, mesh, self.scales, closure.forbidden)
         if coarser and coarser.values.min() == -np.inf:  # spares finding them again layer by layer
             near_finite = coarser.mesh.largest_near(1.0 * (coarser.at_start.values > -np.inf), 2)
             upwind.mark_infeasible(
-                (coarser.mesh.resample(near_finite, mesh) == 0) & (upwind.stopping_value == -np.inf)
+                (resample(coarser.mesh, near_finite, mesh) == 0) & (upwind.stopping_value == -np.inf)
             )
         pace = max(float(model.discount_rate), 1 / float(model.horizon)) or 1 / self.scales.crossing_time
         undamped = (
-            not model.has("final")
-            and float(model.discount_rate) * self.scales.crossing_time < HARDLY_DISCOUNTED
+            not model.traits.timed
+            and self.scales.least_discount * self.scales.crossing_time < HARDLY_DISCOUNTED
         )
-        iteration = PolicyIteration(upwind, pace, self.high_order, undamped and model.choices.shape[1] > 1)
-        if model.has("final"):
+        iteration = PolicyIteration(upwind, pace, self.high_order, undamped and model.traits.steered)
+        if model.traits.timed:
             times, slices, episodes = march(iteration, self._timeline.times(self._steps(mesh)), tolerance)
         else:
             solved = self._steady(iteration, coarser, tolerance)
             times, slices, episodes = (
                 np.zeros(1),
                 [TimeSlice.of(upwind, solved)],
-                [Episode(solved.process, np.inf)],
+                [Episode(solved.process, np.inf, solved.system)],
             )
         values = np.concatenate([piece.values for piece in slices])
         edge = None
         if mesh.space.faces("open").any() and self.high_order:
-            edge = upwind_edge(iteration, episodes, slices[0].values, closure)
-        relative_work = 1.0 if model.has("final") else max(1, iteration.rounds / USUAL_ROUNDS)
+            edge = upwind_edge(upwind, episodes, slices[0].values, closure)
+        relative_work = 1.0 if model.traits.timed else max(1, iteration.rounds / USUAL_ROUNDS)
         policy = functools.partial(self._policy, slices)
-        return Level(mesh, values, edge, upwind.saw_target, policy, times, True, relative_work)
+        is_sure = upwind.follows_paths and not closure.forbidden.any()
+        hopeless = functools.partial(np.full, len(values), is_sure)
+        return Level(mesh, values, edge, upwind.saw_target, policy, hopeless, times, True, relative_work)
 
     def _policy(self, slices: list[TimeSlice]) -> PolicyTable:
         controls = np.hstack([piece.controls for piece in slices])
-        stops = np.concatenate([piece.stops for piece in slices]) if self.model.has("stop") else None
-        return PolicyTable(controls, None, stops, self.model.continuous)
+        stops = np.concatenate([piece.stops for piece in slices]) if self.model.traits.stopping else None
+        return PolicyTable(controls, None, stops, self.model.traits.continuous_controls)
 
     def _steady(self, iteration: PolicyIteration, coarser: Level | None, tolerance: float) -> Solved:
-        upwind, rate = iteration.upwind, float(self.model.discount_rate)
-        if not rate:
+        upwind = iteration.upwind
+        undiscounted = self.scales.least_discount <= 0
+        if undiscounted:
             resting = rest_points(
-                self.model, upwind.mesh, ~upwind.must_end & ~upwind.infeasible, upwind.stillest
+                self.model,
+                upwind.mesh,
+                ~upwind.must_end & ~upwind.infeasible,
+                lambda: upwind.stillest().control,
             )
-            upwind.stopping_value[resting] = np.maximum(upwind.stopping_value[resting], 0)
+            upwind.stopping_value[resting] = np.maximum(
+                upwind.stopping_value[resting], -float(self.model.origin)
+            )
             upwind.keep_monotone_near(resting)
         # Without a discount, a vanishing one keeps the value of a plan that never ends finite, if huge.
-        terms = Terms(rate or 1e-9 / self.scales.longest_crossing)
-        values = coarser.guess_for(upwind.mesh) if coarser else iteration.first_values(terms)
+        terms = Terms(undiscounted * 1e-9 / self.scales.longest_crossing)
+        values = coarser.guess_for(upwind.mesh) if coarser else iteration.first_values()
         high_order = coarser is not None
         while True:
             solved = iteration.solve(
                 values, terms, tolerance / 10, terms if high_order else None, least_rounds=2
             )
+            self._require_fading(upwind, solved)
             values, endless = solved.values, self._endless(upwind, solved, terms)
             if high_order and not endless.any():
                 return solved
@@ -138,7 +157,7 @@ class UpwindScheme:
 
     def _endless(self, upwind: UpwindOperator, solved: Solved, terms: Terms) -> np.ndarray:
         """Where only the vanishing discount keeps the cost finite."""
-        if float(self.model.discount_rate) or not (going := solved.system.duration > 0).any():
+        if not terms.decay or not (going := ~solved.system.terminal).any():
             return np.zeros(upwind.size, bool)
         running = np.abs(np.where(going, solved.process.running, 0))
         quits = np.abs(upwind.stopping_value[upwind.stopping_value > -np.inf]).max(initial=0)
@@ -146,3 +165,15 @@ class UpwindScheme:
         if (gaining := np.flatnonzero(solved.values > huge)).size:
             raise endless_gain(upwind.mesh, gaining)
         return (solved.values < -huge) & ~upwind.infeasible
+
+    def _require_fading(self, upwind: UpwindOperator, solved: Solved) -> None:
+        """A negative rate can outweigh the positive ones. Then the equation's solution is not the value."""
+        if solved.process.discount_rate.min() >= 0:
+            return
+        lifetime = solved.system.solve(solved.system.duration, 1e-6).values
+        if (growing := upwind.in_window((lifetime <= 0) & ~solved.system.terminal)).size:
+            raise ProblemError(
+                f"The problem has no finite value: from {describe(self.model, upwind.states, growing[0])}, "
+                "`discount_rate` is negative for so much of the time that later payoffs count ever more. Raise it, or "
+                "give a `horizon`."
+            )

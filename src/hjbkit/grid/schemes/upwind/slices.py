@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hjbkit.grid.schemes.level import window_spread
+from hjbkit.grid.mesh.measures import window_spread
 from hjbkit.grid.schemes.upwind.operator import UpwindOperator
 from hjbkit.grid.schemes.upwind.policy_iteration import Solved
 
@@ -22,10 +22,10 @@ class TimeSlice:
 
     @classmethod
     def of(cls, upwind: UpwindOperator, solved: Solved) -> TimeSlice:
-        going, controls = solved.system.duration > 0, solved.process.control.copy()
+        going, controls = ~solved.system.terminal, solved.process.control.copy()
         stops = ~going & (upwind.stop >= upwind.stopping_value) & (upwind.stop > -np.inf)
         _keep_off_exits(upwind, solved, controls)
-        # A node that quits lends its cells a neighbour's control, which is one that leads to it.
+        # A node that ends lends its cells a neighbour's control, which is one that leads to it.
         known = going.copy()
         for axis in range(len(upwind.mesh.shape) if controls.size and not going.all() else 0):
             for neighbour in upwind.mesh.neighbours(np.where(known, np.arange(upwind.size), np.nan), axis):
@@ -41,7 +41,7 @@ def _keep_off_exits(upwind: UpwindOperator, solved: Solved, controls: np.ndarray
     for side, axis, _ in np.argwhere(mesh.space.faces("exit")):
         inwards = np.moveaxis(numbers, axis + 1, 0)[:: 1 - 2 * side]
         face, near = inwards[0], inwards[1 : 1 + round(BERTH * mesh.cells[axis, 0])]
-        waits = (solved.system.duration[face] > 0) & (
+        waits = ~solved.system.terminal[face] & (
             solved.values[face] > upwind.stopping_value[face] + 0.05 * scale
         )
         waits &= upwind.stopping_value[face] > -np.inf

@@ -28,7 +28,7 @@ class Timeline:
     def of(cls, model: Model) -> Timeline:
         horizon = float(model.horizon)
         samples, changes, jumps = np.linspace(0, horizon, SAMPLES + 1), np.zeros(SAMPLES), []
-        if model.uses("t"):
+        if model.traits.time_varying:
             changes = _changes(model, samples)
             around = np.maximum(np.append(changes[1:], 0), np.append(0, changes[:-1]))
             abrupt = np.flatnonzero(changes > 1e-4 + 3 * around)

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.events import Event, margin
+from hjbkit.dynamics.events import Event, has_failed, margin
 from hjbkit.dynamics.guided import Guide, Tempo, advance
 from hjbkit.dynamics.hamiltonian import ValueDerivatives, best_control, constraint_at
-from hjbkit.dynamics.integrators.heun import has_failed
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array, select
+from hjbkit.runtime.arrays import Array, Controls, select
 
 MOST_CHOICES = 6
 STEPS = 4
@@ -24,7 +23,7 @@ SHARES = np.array([0.025, 0.075, 0.15, 0.25])
 def rival_controls(model: Model, guide: Guide, state: State, time_scale: Array, key: Array) -> Array:
     """Controls worth holding, (count, m, lanes)."""
     model, y = model.at(state), state.y
-    if not model.continuous:
+    if not model.traits.continuous_controls:
         trials = model.trials(y)
         return trials if len(trials) <= MOST_CHOICES else jax.random.permutation(key, trials)[:MOST_CHOICES]
     # Each is best for a value of the same steepness that rises in another direction.
@@ -36,12 +35,14 @@ def rival_controls(model: Model, guide: Guide, state: State, time_scale: Array, 
     slopes = steepness * ways / (jnp.linalg.norm(ways, axis=1, keepdims=True) + 1e-300) / width
     constraint = constraint_at(model, y, time_scale)
     return jax.lax.map(
-        lambda p: best_control(model, y, ValueDerivatives(jnp.stack([p, p]), None, None), constraint)[0],
+        lambda p: best_control(model, y, ValueDerivatives(jnp.stack([p, p]), None, None), constraint).control,
         slopes,
     )
 
 
-def probe_returns(model: Model, guide: Guide, state: State, u: Array, time_scale: Array, key: Array) -> Array:
+def probe_returns(
+    model: Model, guide: Guide, state: State, u: Controls, time_scale: Array, key: Array
+) -> Array:
     """The return of holding `u` to the end of each stage, (stages, lanes).
 
     It errs on the low side, since the best probe counts. One that leaves the window is worth -inf, as the
@@ -49,18 +50,19 @@ def probe_returns(model: Model, guide: Guide, state: State, u: Array, time_scale
     """
 
     def steer(at: State) -> Array:
-        return jnp.clip(u, *model.at(at).bounds(at.y)) if model.has_moving_bounds else u
+        return model.at(at).control_set(at.y).project(u) if model.traits.moving_bounds else u
 
     def stage(carry: tuple[State, Array, Array], inputs: tuple[Array, Array]) -> tuple[tuple, Array]:
         share, key = inputs
 
         def one_step(k: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
             at, earned, weight = carry
-            moved = advance(
-                model, guide, steer, at, Tempo(time_scale, share), jax.random.fold_in(key, k)
-            ).stride
-            gain = jnp.where(has_failed(moved.event), -jnp.inf, weight * (moved.reward - moved.reward_error))
-            return select(weight > 0, (moved.state, earned + gain, weight * moved.discount), carry)
+            leg = advance(model, guide, steer, at, Tempo(time_scale, share), jax.random.fold_in(key, k))
+            moved = leg.transition
+            gain = jnp.where(
+                has_failed(moved.event), -jnp.inf, weight * (moved.reward - leg.step.reward_error)
+            )
+            return select(weight > 0, (moved.state, earned + gain, weight * moved.onward), carry)
 
         at, earned, weight = carry = jax.lax.fori_loop(0, STEPS, one_step, carry)
         rest = jnp.where(model.space.holds(at.y), weight * guide.value(at), -jnp.inf)

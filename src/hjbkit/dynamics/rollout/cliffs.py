@@ -9,33 +9,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hjbkit.dynamics.events import annuity, event_at
+from hjbkit.control.sets import FEW_CONTROLS
+from hjbkit.dynamics.events import event_at
+from hjbkit.dynamics.integrators.runge_kutta import annuity
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
-from hjbkit.problem.controls import FEW_CONTROLS
-from hjbkit.runtime.arrays import Array, first_largest
+from hjbkit.runtime.arrays import Array, Controls, Reals, first_largest
 
 SHARES = np.linspace(0, 1, 9)
 
 
 def clear_of_cliffs(
-    model: Model, value: Callable[[State], Array], state: State, greedy: Array, dt: Array
+    model: Model, value: Callable[[State], Array], state: State, greedy: Controls, dt: Reals
 ) -> Array:
     """`greedy`, unless a cliff lies within `dt` and another control is clearly better to hold."""
-    smooth = model.has("diffusion") or not model.functions["running"].varies
-    if smooth or not model.is_steered or len(model.choices) > FEW_CONTROLS:
+    smooth = model.traits.noisy or not model.functions.running.uses
+    if smooth or not model.traits.steered or model.controls.size > FEW_CONTROLS:
         return greedy
     model, y, dt = model.at(state), state.y, jnp.clip(model.horizon - state.t, 0, dt)
 
-    def along(u: Array) -> tuple[Array, Array]:
+    def along(u: Controls) -> tuple[Array, Array]:
         way = y + SHARES[:, None, None] * dt * model.drift(y, u)
         return way, jax.vmap(model.running, (0, None))(way, u)
 
-    def worth(u: Array) -> Array:
+    def worth(u: Controls) -> Array:
         way, running = along(u)
         end = State(model.space.confine(way[-1]), state.t + dt, state.regime)
-        held = annuity(model, dt) * jnp.trapezoid(running, SHARES, axis=0)
-        held += jnp.exp(-model.discount_rate * dt) * value(end)
+        rate = model.discount(way[len(way) // 2], u)
+        held = annuity(rate, dt) * jnp.trapezoid(running, SHARES, axis=0) + jnp.exp(-rate * dt) * value(end)
         free = (jax.vmap(event_at, (None, 0))(model, way) == 0).all(axis=0)
         return jnp.where(free & ~jnp.isnan(held), held, -jnp.inf)
 

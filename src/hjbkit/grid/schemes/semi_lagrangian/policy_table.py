@@ -3,12 +3,13 @@
 import functools
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
+from hjbkit.grid.mesh.differences import second_differences
+from hjbkit.grid.mesh.measures import window_spread
 from hjbkit.grid.mesh.tensor import TensorMesh
-from hjbkit.grid.schemes.level import window_spread
+from hjbkit.grid.schemes.level import PolicyTable
 from hjbkit.grid.schemes.semi_lagrangian.assembly import HeldChain
 from hjbkit.grid.schemes.semi_lagrangian.chain import STOP, Chain, DiscretePolicy
 from hjbkit.grid.schemes.semi_lagrangian.fixed_point import solve_chain
@@ -25,13 +26,6 @@ def commitment(cells: int) -> float:
     It outlasts the default step of `simulate`, or a path that waits beside a cliff would fall off.
     """
     return float(np.clip(2.5 / cells, 1 / 500, 1 / 400))
-
-
-class PolicyTable(NamedTuple):
-    controls: np.ndarray  # (m, nodes)
-    rivals: np.ndarray | None  # what to weigh each against by looking ahead; itself where that is needless
-    stops: np.ndarray | None
-    interpolated: bool
 
 
 def tabulate_choices(
@@ -56,7 +50,7 @@ def tabulate_choices(
     usual = max(1 / cells, np.median(mesh.in_window(regret.max(axis=0))))
     nodes = np.arange(chain.size)
     delicate = mesh.largest_near(worst[best, nodes] > min(4 * usual, 5), radius)
-    sharp = np.abs(mesh.second_differences(policy.values)).sum(axis=0) > 4 * usual * scale
+    sharp = np.abs(second_differences(mesh, policy.values)).sum(axis=0) > 4 * usual * scale
     delicate |= mesh.largest_near(sharp) & mesh.largest_near(delicate, radius)
     delicate &= cells >= FINE_ENOUGH
     delicate |= mesh.largest_near(policy.values == -np.inf, radius)

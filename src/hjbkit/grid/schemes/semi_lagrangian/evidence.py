@@ -1,0 +1,41 @@
+"""Evidence that a node is infeasible.
+
+The scheme calls a node infeasible if any corner of each move is, which errs on the safe side, and may do so
+without limit. Here the same chain gets every benefit of the doubt, and only what still fails counts.
+"""
+
+import numpy as np
+
+from hjbkit.grid.schemes.semi_lagrangian.chain import Chain
+from hjbkit.grid.schemes.semi_lagrangian.kernels import raise_hopes
+from hjbkit.model.model import Model
+from hjbkit.model.probing import tabulate
+
+SLIM = 1e-3
+"""The chance that interpolation's spread carries a path three standard deviations off its way."""
+MOST_PASSES = 64
+
+
+def hopeless_nodes(model: Model, chain: Chain) -> np.ndarray:
+    """Those that hardly ever keep the constraints or, with no discount, that have no way at all to an end."""
+    mesh = chain.mesh
+    settled = chain.stopping_value > -np.inf
+    for level in tabulate(model, ["target", "obstacle"], mesh.states()).values():
+        # A target or a gap between obstacles may hide wherever the level is within its own variation of zero.
+        with np.errstate(invalid="ignore"):
+            variation = np.maximum(mesh.largest_near(level) - level, level + mesh.largest_near(-level))
+        settled |= ~(np.abs(level) > variation)
+    arrays = chain.reward, chain.successor, chain.weight, settled
+
+    survival = np.ones(chain.size)  # each pass from above leaves an upper bound
+    for turn in range(MOST_PASSES):
+        if raise_hopes(*arrays, survival, True, turn % 2 == 1) < SLIM / MOST_PASSES:
+            break
+    hopeless = survival < SLIM
+    if not chain.discounted:
+        reachable = 1.0 * settled
+        backwards = False
+        while raise_hopes(*arrays, reachable, False, backwards):
+            backwards = not backwards
+        hopeless |= reachable == 0
+    return hopeless
