@@ -83,3 +83,19 @@ def test_solver_settings_reach_the_solver():
     assert "Did you mean 'neural'" in run("solve", "three-peaks", "--solver", "nueral").output
     assert run("solve", "lqg", "--dim", "1", "--no-figures").exit_code == 0
     assert hk.load("results/lqg.nc").gradient([0.5]).shape == (1,)
+
+
+@pytest.mark.parametrize("missed", ["value", "law"])
+def test_a_missed_accuracy_still_writes_the_law(missed, monkeypatch):
+    if missed == "law":
+        monkeypatch.setattr("hjbkit.returns.verb.HOPELESS", 0)
+    settings = ["--points", "5", "--tol", "1e-20"] * (missed == "value")
+    result = run("solve", "on-off", "--returns", "--no-figures", *settings)
+    assert result.exit_code == 1 and "error:" in result.output
+    assert hk.load("results/on-off-returns.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(
+        0.538469, abs=0.003
+    )
+
+
+def test_version():
+    assert run("--version").output == f"hjbkit {hk.__version__}\n"

@@ -144,6 +144,15 @@ def test_cost_that_outgrows_the_discount_is_infinite_only_where_it_cannot_be_avo
     assert solution.value([-1.5, 1.1]).tolist() == [np.inf, np.inf]
 
 
+def time_around_the_disc(start, directions):
+    """Along a tangent, an arc of radius 0.4, and a tangent to within 0.1 of (-0.7, 0)."""
+    first = np.arctan2(start[1], start[0]) + np.arccos(0.4 / np.hypot(*start))
+    arc = 0.4 * np.exp(1j * np.linspace(first, np.pi - np.arccos(0.4 / 0.7), 1000))
+    legs = np.diff([complex(*start), *arc, -0.7 + 0.1 * np.sign(arc[-1] + 0.7)])
+    half = np.pi / directions
+    return np.abs(legs) @ np.cos(np.angle(legs) % (2 * half) - half) / np.cos(half)
+
+
 def test_obstacle_is_walked_around():
     problem = hk.Problem(
         states=[hk.Axis("x", -1, 1, "constrain"), hk.Axis("y", -1, 1, "constrain")],
@@ -154,7 +163,9 @@ def test_obstacle_is_walked_around():
         objective=hk.Minimize(running=1, discount_rate=0),
     )
     solution = hk.solve(problem, hk.Grid(points=101))
-    assert solution.value([[0.7, 0], [0.5, 0.5]]) == pytest.approx([1.535509, 1.227196], abs=0.02)
+    # The taut string is 1.535509 and 1.227196 long, but between two of the 24 directions one is slower.
+    starts = np.array([[0.7, 0], [0.5, 0.5]])
+    assert solution.value(starts) == pytest.approx([time_around_the_disc(x, 24) for x in starts], abs=0.012)
     assert solution.value([[0, 0], [0.282, 0.282]]).tolist() == [np.inf, np.inf]
     assert np.isfinite(solution.value([0.284, 0.284]))
     x = window_points(problem, 128)
@@ -229,7 +240,7 @@ def test_leaving_a_cube(dim, points):
 
 
 def test_evaluate_a_linear_feedback():
-    problem = hk.gallery.get("fuller").problem.replace(discount_rate=0.2)
+    problem = hk.gallery.get("fuller").problem.replace(discount_rate=0.2, controls=hk.Box(-np.inf, np.inf))
     solution = hk.evaluate(problem, lambda x: -x[0] - 0.5 * x[1])
     closed_loop = np.array([[0, 1], [-1, -0.5]]) - 0.1 * np.eye(2)
     quadratic = solve_continuous_lyapunov(closed_loop.T, -np.diag([1.0, 0]))

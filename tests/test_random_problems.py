@@ -59,7 +59,7 @@ def random_problem(seed):
         target=(lambda x: jnp.linalg.norm(plain(x) - 0.4) - 0.3) if aims else None,
         objective=objective(
             running=lambda x, u: wave(0)(x) - objective.sign * effort * (0 if u is None else u) ** 2,
-            exit=wave(1),
+            exit=wave(1) if aims or any("exit" in axis.faces for axis in states) else None,
             stop=wave(2) if stops else None,
             final=wave(3) if timed else None,
             horizon=1.0 if timed else None,
@@ -71,16 +71,18 @@ def random_problem(seed):
 TOO_NEAR = pytest.mark.xfail(
     strict=True, reason="the policy waits nearer a costly target than a step of `verify`"
 )
+REFUSED = {}
 MORE = [pytest.param(seed, marks=[pytest.mark.slow, *[TOO_NEAR] * (seed == 32)]) for seed in range(4, 40)]
 
 
 @pytest.mark.parametrize("seed", [*range(4), *MORE])
 def test_a_verified_answer_or_a_clear_error(seed):
     problem = random_problem(seed)
-    try:
-        solution = hk.solve(problem)
-    except hk.Error as error:
-        pytest.skip(f"refused: {error}")
+    if seed in REFUSED:
+        with pytest.raises(hk.ProblemError, match=REFUSED[seed]):
+            hk.solve(problem)
+        return
+    solution = hk.solve(problem)
     x = window_points(problem, 256)
     value = solution.value(x)
     constrained = any("constrain" in axis.faces for axis in problem.states)

@@ -95,7 +95,7 @@ def test_chunks_that_end_at_different_times_are_joined():
     [
         ({"policy": lambda x: 1 if x[0] > 0 else -1}, "`policy` uses a Python `if`"),
         ({"policy": lambda x: (1, 1)}, "`policy` must return one number"),
-        ({"policy": lambda x: jnp.sqrt(0.7 - x[0]) + 1}, r"`policy` returns NaN at x=0\.70"),
+        ({"policy": lambda x: 0 * jnp.sqrt(0.7003 - x[0]) + 1}, r"`policy` returns NaN at x=0\.70"),
         ({"policy": None}, "needs a policy"),
         ({"x0": 2.0}, "outside the window"),
         ({"dt": 0}, "`dt` must be positive"),
@@ -165,3 +165,34 @@ def test_a_thin_obstacle_is_not_stepped_over():
     assert hk.simulate(
         walker("open", obstacle=lambda x: jnp.abs(x[0] - 0.6123) - 1e-5), 1, 0.0, dt=0.1
     ).ended_by == ["obstacle"]
+
+
+@pytest.mark.parametrize(
+    ("controls", "asked", "applied"),
+    [(hk.Box([-1, -1], [1, 2]), [5, 5], [1, 2]), (hk.Ball(1, 2), [3, 4], [0.6, 0.8])],
+)
+def test_a_policy_is_held_to_the_control_set(controls, asked, applied):
+    problem = hk.Problem(
+        states=[hk.Axis("x", 0, 1, "reflect")],
+        controls=controls,
+        objective=hk.Maximize(running=lambda x, u: u.sum(), discount_rate=1),
+    )
+    paths = hk.simulate(problem, asked, 0.5)
+    assert paths.controls[0, 0] == pytest.approx(applied)
+    assert paths.returns == pytest.approx([sum(applied)])
+    assert hk.evaluate(problem, asked, hk.Grid(points=5)).value(0.5) == pytest.approx(sum(applied))
+
+
+def test_a_policy_must_pick_among_the_choices():
+    with pytest.raises(hk.ProblemError, match=r"returns 3\.0 .* not among the `Choices`"):
+        hk.simulate(walker("exit"), 3, 0.5)
+
+
+def test_regimes_may_switch_far_faster_than_the_steps():
+    generator = 1e5 * np.array([[-1, 1, 0], [0, -2, 2], [4, 0, -4]])
+    problem = hk.Problem(
+        states=[hk.Axis("x", 0, 1, "reflect")],
+        regimes=generator,
+        objective=hk.Maximize(running=lambda x, regime: 1.0 * regime, discount_rate=1),
+    )
+    assert_mean(hk.simulate(problem, None, 0.5, paths=8, record=False).returns, 4 / 7, slack=1e-3)

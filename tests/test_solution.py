@@ -1,6 +1,11 @@
 """Queries, figures and files."""
 
+import copy
+import dataclasses
+import gzip
 import json
+import pickle
+import sys
 from pathlib import Path
 
 import jax
@@ -13,6 +18,7 @@ import xarray as xr
 from conftest import solved, window_points
 
 import hjbkit as hk
+from hjbkit.solution import files
 
 FILES = Path(__file__).with_name("files")
 
@@ -107,6 +113,12 @@ def test_any_text_may_name_an_axis(tmp_path):
     assert figure.axes[0].get_ylabel() == names[1]
 
 
+def test_a_dataset_with_a_greek_axis_can_be_written(tmp_path):
+    dataset = hk.load(FILES / "everything-v1.nc").to_xarray()
+    dataset.to_netcdf(tmp_path / "a.nc")
+    assert xr.load_dataset(tmp_path / "a.nc").identical(dataset)
+
+
 def test_figures_show_the_slice_that_was_asked_for():
     solution = solved("dubins-car", 17)
     figure = solution.plot("value", "policy", at={"x": 1.0})
@@ -183,6 +195,36 @@ class TestFiles:
         with pytest.raises(raised, match="No space left"):
             fuller.save(path)
         assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+    def test_a_name_in_gz_is_compressed_and_opens(self, fuller, path):
+        packed = path.with_suffix(".nc.gz")
+        fuller.save(packed)
+        assert gzip.decompress(packed.read_bytes()) == path.read_bytes()
+        assert hk.load(packed).report == fuller.report
+        assert hk.load(path.replace(packed)).report == fuller.report, "0.2.0 wrote such files uncompressed"
+
+    @pytest.mark.skipif(sys.platform == "win32", reason="needs modes")
+    def test_a_private_file_stays_private(self, fuller, path):
+        path.chmod(0o600)
+        fuller.save(path)
+        assert path.stat().st_mode & 0o777 == 0o600
+
+    def test_an_unknown_error_is_valid_json(self, fuller, path):
+        unknown = copy.copy(fuller)
+        unknown.report = dataclasses.replace(fuller.report, error=np.inf)
+        unknown.save(path)
+        json.loads(xr.load_dataset(path).attrs["description"], parse_constant=pytest.fail)
+        assert hk.load(path).report.error == np.inf
+
+    @pytest.mark.slow
+    def test_an_array_of_two_gibibytes(self, path):
+        files.write_file(path, "test", {}, {"big": (("entry",), np.arange(2**28 + 1.0))})
+        assert files.read_file(path)[2]["big"][-1] == 2**28
+
+    def test_a_pickle_of_0_2_0_still_opens(self):
+        solution = pickle.loads((FILES / "three-peaks-0.2.0.pickle").read_bytes())
+        assert solution.value(0.125) == pytest.approx(0.5**0.125)
+        assert solution.residual(0.125) == pytest.approx(0, abs=1e-3)
 
     def test_evaluated_policy_is_stored(self, tmp_path):
         problem = hk.gallery.get("three-peaks").problem

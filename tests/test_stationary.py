@@ -80,3 +80,50 @@ def test_households_agree_with_simulation():
 def test_no_long_run_law(name, message):
     with pytest.raises(hk.ProblemError, match=message):
         hk.stationary_distribution(solved(name))
+
+
+def skiba():
+    """Growth with a poverty trap. The steady states are 1.29753 and 4.31566, and 2.27834 divides them."""
+
+    def output(capital):
+        return jnp.maximum(0.4 * capital**0.3, 0.6 * jnp.maximum(capital - 2, 1e-12) ** 0.3)
+
+    return hk.Problem(
+        states=[hk.Axis("capital", 0.2, 10, ends="constrain")],
+        controls=hk.Box(0, jnp.inf),
+        drift=lambda x, u: output(x) - 0.05 * x - u,
+        objective=hk.Maximize(running=lambda x, u: -1 / u, discount_rate=0.05),
+    )
+
+
+def test_several_laws_need_a_start():
+    solution = hk.solve(skiba())
+    with pytest.raises(hk.ProblemError, match="`start`"):
+        hk.stationary_distribution(solution)
+    for start, steady in ((2.2, 1.29753), (2.4, 4.31566)):
+        found = hk.stationary_distribution(solution, start)
+        assert found.expect(lambda x: x[0]) == pytest.approx(steady, abs=2e-3)
+        assert found.error < 0.02
+
+
+@pytest.mark.parametrize(
+    "motion",
+    [
+        {"drift": lambda x: (x[1], x[0] - x[0] ** 3 - x[1])},
+        {"drift": lambda x: -x, "diffusion": (0.5, 0.5), "regimes": np.zeros((2, 2))},
+    ],
+    ids=["two wells", "regimes that never switch"],
+)
+def test_several_laws_in_a_plane(motion):
+    with pytest.raises(hk.ProblemError, match="`start`"):
+        law([hk.Axis(name, -2, 2, "reflect") for name in "xv"], **motion)
+
+
+def test_a_moment_is_infinite_just_where_the_tails_say_so():
+    """The law is inverse gamma with shape 3.5 and scale 2.5."""
+    found = law(
+        [hk.Axis("x", 0.1, 5, scale="log")], drift=lambda x: 1 - x, diffusion=lambda x: np.sqrt(0.8) * x
+    )
+    moments = found.expect(lambda x: jnp.array([1, 1, 1, 1, -1]) * x ** jnp.array([1, 2, 3, 4, 5]))
+    assert moments[:3] == pytest.approx([1, 2.5 / 1.5, 2.5**2 / 0.75], rel=5e-3)
+    assert moments[3:].tolist() == [np.inf, -np.inf]

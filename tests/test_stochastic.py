@@ -554,3 +554,10 @@ ILL_POSED = [
 def test_ill_posed_model_gets_no_numbers(build, message):
     with pytest.raises(hk.ProblemError, match=message):
         hk.solve(build())
+
+
+def test_a_solutions_own_stopping_rule_can_be_passed_on():
+    case = hk.gallery.get("perpetual-put")
+    rule = hk.solve(case.problem).should_stop
+    assert hk.evaluate(case.problem, None, stop=rule).value(36.0) == pytest.approx(5.787037, abs=2e-3)
+    assert hk.simulate(case.problem, None, 25.0, stop=rule).returns == pytest.approx([15])

@@ -18,6 +18,7 @@ from hjbkit.grid.mesh.interpolation import spread_onto
 from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.grid.schemes.upwind.operator import UpwindOperator
 from hjbkit.model.model import Model
+from hjbkit.model.probing import probe, scattered
 from hjbkit.model.scales import Scales, scales
 from hjbkit.model.space import State
 from hjbkit.runtime.arrays import TINY, spread_points
@@ -74,7 +75,9 @@ class LongRun:
         def distance(finer: Masses, coarser: Masses) -> float:
             return float(np.abs(finer.on(common) - coarser.on(common)).sum())
 
-        return refine_by_ratio(solve, distance, cells, 2, (1, 2), lambda cells, _: cells.max() >= finest)
+        return refine_by_ratio(
+            solve, distance, cells, 2, self._orders, lambda cells, _: cells.max() >= finest
+        )
 
     def law(self) -> Sequel[Masses]:
         padding, found = self.survey(lambda found: found.at_edge > NEGLIGIBLE)
@@ -98,6 +101,15 @@ class LongRun:
     def _scales(self) -> Scales:
         return scales(self.model)
 
+    @property
+    def _orders(self) -> tuple[int, ...]:
+        """Upwinding's smearing is taken off the noise, so only noise along every axis can give second order."""
+        space = self.model.space
+        noise = probe(self.model, scattered(self.model, space.sample(256))).get(
+            "diffusion", np.zeros(space.dim)
+        )
+        return (1, 2) if noise.reshape(space.dim, -1).any(axis=1).all() else (1,)
+
     def _balance(self, mesh: TensorMesh) -> Masses:
         """With a vanishing discount, the time spent at each node tends to the law."""
         upwind = UpwindOperator(self.model, mesh, self._scales, forbidden=np.False_)
@@ -109,7 +121,7 @@ class LongRun:
         upwind.stopping_value = np.where(process.running == -np.inf, 0, -np.inf)  # only where it cannot go on
         system = upwind.system(process, None, zero, decay)
         if mesh.space.dim <= 2:  # iterating on exact factors would only chase rounding
-            system = replace(system, method=Method.SPARSE_LU)
+            system = replace(system, method=Method.MONOTONE_LU)
         start = zero.copy()
         mesh.in_window(start)[...] = 1
         start[system.terminal] = 0

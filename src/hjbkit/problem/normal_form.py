@@ -1,8 +1,12 @@
 """From a problem as it was written to its `Model`."""
 
+import contextlib
+import dataclasses
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -76,9 +80,15 @@ def normal_form(
             "`obstacle` cannot depend on `t`. For a moving one, make time a state with drift 1."
         )
     if not model.traits.can_exit and (callable(objective.exit) or np.any(_given(objective.exit, 0.0))):
-        raise ProblemError(
-            "`exit` would never be paid, as there is no `target` and no axis has ends='exit'. Add one of these, "
-            "or leave `exit` out. The payoff at the horizon is `final`, and that for stopping at will is `stop`."
+        warnings.warn(
+            "`exit` is never paid, as there is no `target` and no axis has ends='exit'. Add one of these, or leave "
+            "`exit` out. The payoff at the horizon is `final`, and that for stopping at will is `stop`.",
+            skip_file_prefixes=(
+                str(Path(__file__).parents[1]),
+                "<",
+                dataclasses.__file__,
+                contextlib.__file__,
+            ),
         )
     return model, replace(binder, timeless=not model.traits.timed)
 

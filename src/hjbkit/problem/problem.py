@@ -128,11 +128,8 @@ class Problem(KnownKeywords):
 
 
 def _unpacked(packed: bytes, params: Any, bytecode: bytes | None = None) -> Problem:
-    """Pickles of 0.2.0 name no `bytecode`, and may have an `exit` payoff that is never paid."""
-    arguments = unpack(packed, bytecode) | {"params": params}
-    if arguments["target"] is None and not any("exit" in axis.faces for axis in arguments["states"]):
-        arguments["objective"] = dataclasses.replace(arguments["objective"], exit=None)
-    return Problem(**arguments)
+    """Pickles of 0.2.0 name no `bytecode`."""
+    return Problem(**unpack(packed, bytecode) | {"params": params})
 
 
 def _require_choices(closed: Model, controls: Choices) -> None:

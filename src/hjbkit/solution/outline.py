@@ -61,7 +61,7 @@ class Outline:
         other = Outline.of(problem, self.probe_states)
         if other.sign != self.sign:
             return "objective"
-        # Version 1 kept an exit payoff that was never paid, and a diffusion that was zero.
+        # An exit payoff that is never paid makes no other problem, nor does a diffusion of zero.
         idle = {"exit"} if not problem.model.traits.can_exit else set()
         if not (np.any(self.probes.get("diffusion", 0)) or np.any(other.probes.get("diffusion", 0))):
             idle.add("diffusion")

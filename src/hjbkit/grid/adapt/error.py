@@ -59,21 +59,25 @@ def estimate(model: Model, levels: list[Level], highest_order: float) -> ErrorEs
     )  # it may all be error
     scale = float(size or 1.0 if is_flat else spread)
     coarseness = np.array([mesh.cells.mean() / level.mesh.cells.mean() for level in levels[-4:-1]])
-    error, order = _extrapolate(gaps / scale + 1e-14, coarseness, highest_order)
+    error, order = _extrapolate(gaps / scale + 1e-14, coarseness, highest_order, mesh.space.dim)
+    error = max(error, levels[-1].iteration_error)
     truncation = (
         interpolate(mesh, edge.truncation_error, state.y, state.regime)[finite].mean() / scale if edge else 0
     )
     return ErrorEstimate(error, float(truncation), float(undecided / len(finite)), order, scale)
 
 
-def _extrapolate(gaps: np.ndarray, coarseness: np.ndarray, highest_order: float) -> tuple[float, float]:
+def _extrapolate(
+    gaps: np.ndarray, coarseness: np.ndarray, highest_order: float, dim: int
+) -> tuple[float, float]:
     """The error and the order."""
     order, implied = fitted_order(gaps, coarseness, np.arange(LOWEST_ORDER, highest_order + 0.01, 0.05))
     # Orders fall as the smooth part of the error dies out, so a high one is only half believed.
-    trusted = min(order, (1 + order) / 2)
-    # A small last gap may be luck, so the fit to all of them has a say too.
-    error = max(gaps[-1] / (coarseness[-1] ** trusted - 1), np.exp(np.log(implied).mean()))
-    return float(SAFETY * error), order
+    trusted = min(order, (1 + order) / 2, 2)
+    # A small last gap may be luck, so all have a say. A kink that is a curve meets the cells at every offset, which
+    # evens luck out. In one dimension it is a point, and the worst gap counts.
+    overall = implied.max() if dim == 1 else np.exp(np.log(implied).mean())
+    return float(SAFETY * max(gaps[-1] / (coarseness[-1] ** trusted - 1), overall)), order
 
 
 def node_errors(levels: list[Level], found: ErrorEstimate) -> np.ndarray:

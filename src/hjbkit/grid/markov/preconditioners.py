@@ -54,6 +54,13 @@ def substitute(
     return x
 
 
+def dominant_lu(matrix: sparse.csr_array, pivoting: float) -> Any:
+    """A diagonally dominant matrix needs hardly any pivoting, which would spoil the fill-reducing order."""
+    return linalg.splu(
+        matrix.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=pivoting, options={"SymmetricMode": True}
+    )
+
+
 class KeptFactors:
     """An LU factorisation that serves a run of similar matrices, for as long as it works."""
 
@@ -67,9 +74,7 @@ class KeptFactors:
         return self.lu is None or self.steps > STALE
 
     def renew(self, monotone: sparse.csr_array, source: Any) -> None:
-        """A diagonally dominant matrix needs hardly any pivoting, which would spoil the fill-reducing order."""
-        options = {"SymmetricMode": True}
-        self.lu = linalg.splu(monotone.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=1e-3, options=options)
+        self.lu = dominant_lu(monotone, pivoting=1e-3)
         self.source = source
 
     def solve(self, right: np.ndarray, trans: str = "N") -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
-from hjbkit.grid.markov.preconditioners import KeptFactors, Substitution
+from hjbkit.grid.markov.preconditioners import KeptFactors, Substitution, dominant_lu
 from hjbkit.runtime.arrays import Array
 from hjbkit.runtime.threads import raise_if_cancelled
 
@@ -20,6 +20,8 @@ DIRECT_SIZE = 1500
 
 class Method(enum.Enum):
     SPARSE_LU = enum.auto()
+    MONOTONE_LU = enum.auto()
+    """Without pivoting. On monotone rows nothing then cancels, so even the tiniest probabilities keep their digits."""
     KRYLOV_WITH_LU = enum.auto()
     """Preconditioned by factors of the monotone rows, or of those of an earlier policy."""
     KRYLOV_WITH_SUBSTITUTION = enum.auto()
@@ -84,6 +86,8 @@ class PolicySystem:
 
     @functools.cached_property
     def _lu(self) -> Any:
+        if self.method is Method.MONOTONE_LU:
+            return dominant_lu(self.matrix, pivoting=0)
         return linalg.splu(self.matrix.tocsc())
 
     def _solve(
@@ -92,7 +96,7 @@ class PolicySystem:
         raise_if_cancelled()
         if not right.any() or (matrix.nnz == len(right) and (matrix.diagonal() == 1).all()):
             return LinearSolution(right.copy(), True)
-        if self.method is Method.SPARSE_LU:
+        if self.method in (Method.SPARSE_LU, Method.MONOTONE_LU):
             return LinearSolution(self._lu.solve(right, trans), True)
         krylov = functools.partial(_krylov, matrix, trans, right, tolerance, sizes)
         if self.method is Method.KRYLOV_WITH_SUBSTITUTION:

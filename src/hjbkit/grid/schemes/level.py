@@ -31,6 +31,7 @@ class Level:
     times: np.ndarray = field(default_factory=lambda: np.zeros(1))
     high_order: bool = False
     relative_work: float = 1.0  # how many times the usual work per node it took
+    iteration_error: float = 0.0  # what stopping the iteration may leave, relative to the value's range
 
     @functools.cached_property
     def at_start(self) -> Surface:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hjbkit.dynamics.events import Event, event_at, margin
 from hjbkit.dynamics.integrators.holds import HoldSchedule, hold, worth
+from hjbkit.grid.mesh.interpolation import ON_NODE
 from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.grid.schemes.semi_lagrangian.chain import Chain
 from hjbkit.grid.schemes.semi_lagrangian.kernels import bypass, fill_from_feet
@@ -16,7 +17,7 @@ from hjbkit.model.model import Model
 from hjbkit.model.probing import Undefined, faulty_states
 from hjbkit.model.scales import Scales
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import Array
+from hjbkit.runtime.arrays import Array, States, first_largest
 from hjbkit.runtime.batching import MANY_LANES
 from hjbkit.runtime.compilation import hot_loop
 from hjbkit.runtime.threads import on_all_cores
@@ -119,6 +120,17 @@ def bypass_infeasible_nodes(chain: Chain, feasible: np.ndarray) -> np.ndarray:
     return feasible[:-1]
 
 
+def _off_obstacle(model: Model, y: States, cell: States) -> States:
+    """A node on the obstacle's very edge has the value of the states beside it, however the level is rounded."""
+    if not model.traits.obstacle:
+        return y
+    units = np.eye(len(y))[..., None]
+    beside = y + ON_NODE / 2 * cell * np.concatenate([units, -units])
+    levels = jax.vmap(model.obstacle_level)(beside)
+    freest = jnp.take_along_axis(beside, first_largest(levels)[None, None], axis=0)[0]
+    return jnp.where((levels.min(axis=0) <= 0) & (levels.max(axis=0) > 0), freest, y)
+
+
 @hot_loop
 def _trace(
     model: Model, mesh: TensorMesh, schedule: HoldSchedule, controls: Array, first: Array
@@ -126,6 +138,7 @@ def _trace(
     """The holds of one chunk of lanes, and which of their last feet may lie where the model is undefined."""
     lane = jnp.minimum(first + jnp.arange(MANY_LANES), jnp.prod(mesh.counts) * controls - 1)
     y, u = mesh.nodes(lane // controls), model.choices[:, lane % controls]
+    y = _off_obstacle(model, y, mesh.cell(y))
     region = event_at(model, y)
     holds = hold(model, y, u, mesh.cell, schedule, going=region == 0)
     moves = holds.transition

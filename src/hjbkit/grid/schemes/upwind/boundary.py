@@ -25,7 +25,9 @@ class BoundaryData:
         self.states = mesh.states(float(model.horizon) if model.traits.timed else 0.0)
         self.size = len(self.states.t)
         position = np.tile(np.indices(mesh.shape).reshape(len(mesh.shape), -1), mesh.space.regimes)
-        self.on_face = np.stack([position == 0, position == mesh.counts - 1]) & ~mesh.periodic
+        self.depth = np.stack([position, mesh.counts - 1 - position]).astype(np.int32)
+        """How many nodes lie between each and each face of the mesh, (2, d, nodes)."""
+        self.on_face = (self.depth == 0) & ~mesh.periodic
         kinds = np.array([[FACE_KINDS[end] for end in pair] for pair in mesh.space.ends]).T[..., None]
         self._face_kinds = np.where(self.on_face, np.where(forbidden, BLOCKED, kinds), NODE).astype(np.int8)
         self._always_constrained = model.traits.obstacle or bool((self._face_kinds == BLOCKED).any())

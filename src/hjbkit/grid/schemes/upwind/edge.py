@@ -30,7 +30,10 @@ def upwind_edge(
     known = np.where(upwind.infeasible, 0, values)
     value_scale = value_scales(mesh, values)
     numbers = np.arange(2 * mesh.space.dim).reshape(2, -1, 1)
-    at_edge = upwind.on_face & mesh.space.faces("open") & closure.doubted(numbers)
+    doubted = mesh.space.faces("open") & closure.doubted(numbers)
+    at_edge = upwind.on_face & doubted
+    # A control that shuns the edge turns paths back a node short of it, and they count as having met it.
+    beside_edge = (upwind.depth == 1) & doubted & (mesh.padding > 2) & upwind.model.traits.steered
     stages = []
     face = np.full(upwind.size, -1)
     for process, length, system in episodes:
@@ -38,6 +41,7 @@ def upwind_edge(
         outward = np.stack([-process.drift, process.drift])
         margin = 1e-6 * np.abs(process.drift).max(axis=1, keepdims=True) * upwind.model.traits.steered
         leaves = at_edge & ((outward > -margin) | (np.diagonal(process.covariance).T > 0))
+        leaves |= beside_edge & (outward > -margin)
         faces = np.where(leaves, numbers, -1).max(axis=(0, 1))
         frequency = SUBSTEPS / length
         if system is None:

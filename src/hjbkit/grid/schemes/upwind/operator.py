@@ -125,7 +125,8 @@ class UpwindOperator(BoundaryData):
             again = self.mesh.largest_near(dying) & ~self.infeasible
             for node in self.in_window(dying)[:1]:
                 layers, deepest = layers + 1, node
-        if layers > MOST_LAYERS and not self.follows_paths and self.in_window(~self.infeasible).size:
+        is_deep = layers > MOST_LAYERS and self.model.traits.constrained
+        if is_deep and not self.follows_paths and self.in_window(~self.infeasible).size:
             raise ProblemError(
                 f"From part of the window, as from {describe(self.model, self.states, deepest)}, a constraint cannot "
                 "be kept, and the upwind scheme cannot tell how far that part reaches. Shrink the window to where it "

@@ -119,7 +119,11 @@ class UpwindScheme:
         policy = functools.partial(self._policy, slices)
         is_sure = upwind.follows_paths and not closure.forbidden.any()
         hopeless = functools.partial(np.full, len(values), is_sure)
-        return Level(mesh, values, edge, upwind.saw_target, policy, hopeless, times, True, relative_work)
+        # Policy iteration is Newton's method, so it leaves about the square of the change at which it stops.
+        left = (tolerance / 10) ** 2 * model.traits.steered
+        return Level(
+            mesh, values, edge, upwind.saw_target, policy, hopeless, times, True, relative_work, left
+        )
 
     def _policy(self, slices: list[TimeSlice]) -> PolicyTable:
         controls = np.hstack([piece.controls for piece in slices])
@@ -162,9 +166,13 @@ class UpwindScheme:
         running = np.abs(np.where(going, solved.process.running, 0))
         quits = np.abs(upwind.stopping_value[upwind.stopping_value > -np.inf]).max(initial=0)
         huge = 1e-3 * np.maximum(running, running.mean()) / terms.decay + 10 * quits
-        if (gaining := np.flatnonzero(solved.values > huge)).size:
+        if self.model.traits.varying_discount:  # far out, a negative rate makes finite values as large
+            huge[np.setdiff1d(np.arange(upwind.size), upwind.in_window(going))] = np.inf
+        if (gaining := np.flatnonzero(solved.values > huge)).size and (
+            solved.process.running[going] > 0
+        ).any():
             raise endless_gain(upwind.mesh, gaining)
-        return (solved.values < -huge) & ~upwind.infeasible
+        return (np.abs(solved.values) > huge) & ~upwind.infeasible
 
     def _require_fading(self, upwind: UpwindOperator, solved: Solved) -> None:
         """A negative rate can outweigh the positive ones. Then the equation's solution is not the value."""
