@@ -8,12 +8,12 @@ from conftest import window_points
 import hjbkit as hk
 
 
-def boat(current):
+def boat(current, buoy=(2, 0)):
     return hk.Problem(
         states=[hk.Axis("east", -3, 3), hk.Axis("north", -3, 3)],
         controls=hk.Ball(1.0, 2),
         drift=lambda x, u: u + current(x),
-        target=lambda x: jnp.hypot(x[0] - 2, x[1]) - 0.3,
+        target=lambda x: jnp.hypot(x[0] - buoy[0], x[1] - buoy[1]) - 0.3,
         objective=hk.Minimize(running=1.0, discount_rate=0),
     )
 
@@ -49,11 +49,11 @@ def test_upwinding_does_not_vouch_for_its_infinite_values():
     current = np.array([0.85, 0.85])
 
     def upstream(x):
-        way = [2, 0] - x
+        way = [0, 0] - x
         return way @ current / np.linalg.norm(way, axis=1) > np.sqrt(current @ current - 1)
 
     solution, _ = assert_no_false_claim(
-        boat(lambda x: current), hk.Grid(points=33, scheme="upwind"), upstream
+        boat(lambda x: current, (0, 0)), hk.Grid(points=33, scheme="upwind"), upstream
     )
     assert solution.report.undecided_share > 0.3
     assert solution.report.error == np.inf

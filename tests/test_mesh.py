@@ -10,7 +10,7 @@ import hjbkit as hk
 from hjbkit.grid.mesh.differences import second_differences, slopes
 from hjbkit.grid.mesh.grading import Grading, Placement
 from hjbkit.grid.mesh.interpolation import Surface, cubic_matrix, interpolate, resample, spread_onto
-from hjbkit.grid.mesh.stencils import AFTER, BEFORE, BEND, Stencils
+from hjbkit.grid.mesh.stencils import AFTER, BEFORE, CURVATURE, Stencils
 from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.model.space import State
 from hjbkit.problem.space import space_of
@@ -83,7 +83,7 @@ def test_differences_are_exact_on_polynomials(mesh):
     assert second_differences(mesh, x**2, local=False)[0, inner] == pytest.approx(2 * mesh.spacing[0, 0] ** 2)
     stencils, along = Stencils.of(mesh), mesh.axes()[0]
     around = along[2:-2, None] + stencils.distances[0, 2:-2]
-    for kind, power, expected in ((BEFORE, 3, 3), (AFTER, 3, 3), (BEND, 4, 12)):
+    for kind, power, expected in ((BEFORE, 3, 3), (AFTER, 3, 3), (CURVATURE, 4, 12)):
         found = np.sum(stencils.weights[0, 2:-2, kind] * around**power, axis=1)
         assert found == pytest.approx(expected * along[2:-2] ** 2, abs=1e-7)
 

@@ -15,13 +15,13 @@ from hjbkit.grid.adapt.refinement import CellCounts, Sequel, refine_by_ratio
 from hjbkit.grid.adapt.truncation import Padding
 from hjbkit.grid.markov.system import Method, PolicySystem
 from hjbkit.grid.mesh.interpolation import spread_onto
-from hjbkit.grid.mesh.tensor import TensorMesh
+from hjbkit.grid.mesh.tensor import BEND, TensorMesh
 from hjbkit.grid.schemes.upwind.operator import UpwindOperator
 from hjbkit.model.model import Model
 from hjbkit.model.probing import probe, scattered
 from hjbkit.model.scales import Scales, scales
 from hjbkit.model.space import State
-from hjbkit.runtime.arrays import TINY, spread_points
+from hjbkit.runtime.arrays import TINY, Array, spread_points
 
 CELLS = ((128, 4096), (24, 160), (12, 40), (6, 16))
 """By dimension: of the survey that finds the padding, and of the finest mesh."""
@@ -57,11 +57,11 @@ class LongRun:
     model: Model
     start: State | None  # without one, paths start all over the window
 
-    def survey(self, weigh: Callable[[Masses], np.ndarray]) -> tuple[Padding, Masses]:
+    def survey(self, weigh: Callable[[Masses], np.ndarray], bend: Array = BEND) -> tuple[Padding, Masses]:
         """On a coarse mesh, widened at the faces that `weigh` finds at fault."""
         space = self.model.space
         cells = np.full((space.dim, 1), CELLS[space.dim - 1][0])
-        return Padding.survey(space, least=2).widened(self.model, cells, self._balance, weigh, MOST_SURVEYED)
+        return Padding.survey(space, 2, bend).widened(self.model, cells, self._balance, weigh, MOST_SURVEYED)
 
     def refined(self, padding: Padding) -> Sequel[Masses]:
         """On three meshes, each twice as fine as the last."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from hjbkit.dynamics.integrators.cubature import Stepping
 from hjbkit.grid.adapt.refinement import SAFETY, CellCounts, Sequel, refine_by_ratio
-from hjbkit.grid.adapt.truncation import Padding
-from hjbkit.grid.mesh.tensor import BEND, TensorMesh
+from hjbkit.grid.adapt.truncation import Padding, bend_for_tails
+from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.model.model import Model
 from hjbkit.model.probing import probe, scattered
 from hjbkit.model.scales import scales
@@ -86,8 +86,7 @@ class LawRefinement:
 
     def _survey(self, cells: np.ndarray) -> tuple[Padding, LawLevel, float, bool]:
         """The padding, the level, the error from its edge, and whether the variance is infinite."""
-        # On a log axis the return may be a power law, which a cubic only follows across narrow cells.
-        padding = Padding.survey(self.model.space, 2, np.where(self.model.space.logs, 3.0, BEND)[:, None])
+        padding = Padding.survey(self.model.space, 2, bend_for_tails(self.model.space))
         if not self.model.space.faces("open").any():
             return *padding.attempt(self.model, cells, functools.partial(self._level, guess=None)), 0.0, False
         shares: list[float] = []

@@ -8,6 +8,7 @@ import numpy as np
 
 from hjbkit.errors import AccuracyError, ProblemError
 from hjbkit.grid.adapt.refinement import Sequel
+from hjbkit.grid.adapt.truncation import bend_for_tails
 from hjbkit.grid.long_run import NEGLIGIBLE, LongRun, Masses
 from hjbkit.grid.mesh.interpolation import interpolate
 from hjbkit.grid.mesh.tensor import TensorMesh
@@ -109,7 +110,7 @@ class StationaryDistribution:
             shares.append(_tail_shares(found, terms(found)))
             return (shares[-1] > TAIL).any(axis=0) | (found.at_edge > NEGLIGIBLE)
 
-        padding, found = self._chain.survey(at_fault)
+        padding, found = self._chain.survey(at_fault, bend_for_tails(self._model.space))
         parts = terms(found)
         stuck = (shares[-1] > ROUGH) & (shares[-1] > 0.8 * shares[max(len(shares) - 2, 0)])
         is_endless = stuck.any(axis=(1, 2, 3))

@@ -20,6 +20,11 @@ WIDEST = (10.0, 5.0, 4.0, 4.0)
 """This reaches 1e16, 6e7, 1e6 and 1e6 window widths."""
 
 
+def bend_for_tails(space: Space) -> np.ndarray:
+    """On a log axis a power law is an exponential, which only cells that stay narrow can follow."""
+    return np.where(space.logs, 3.0, BEND)[:, None]
+
+
 @dataclass(frozen=True)
 class Padding:
     space: Space

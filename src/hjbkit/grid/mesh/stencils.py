@@ -9,7 +9,7 @@ from hjbkit.runtime.compilation import inline, kernel
 
 # What lies on one side of a node.
 NODE, WALL, EDGE, BLOCKED, TARGET = range(5)
-BEFORE, AFTER, BEND, CENTRAL = range(4)
+BEFORE, AFTER, CURVATURE, CENTRAL = range(4)
 _POINTS = np.array([[1, 1, 1, 1, 0], [0, 1, 1, 1, 1], [1, 1, 1, 1, 1], [0, 1, 1, 1, 0]], bool)
 
 
@@ -70,7 +70,7 @@ def _weights(distances: np.ndarray, points: np.ndarray) -> np.ndarray:
                                     linear * a + constant * b,
                                     square * a + linear * b,
                                 )
-                        weights[axis, index, kind, j] = 2 * square if kind == BEND else linear
+                        weights[axis, index, kind, j] = 2 * square if kind == CURVATURE else linear
     return weights
 
 
@@ -151,7 +151,7 @@ def finite_differences(
                     rise = values[node + at[k]] - values[node]
                     slopes[0, axis, node] += weights[BEFORE, k] * rise
                     slopes[1, axis, node] += weights[AFTER, k] * rise
-                    curvature[axis, axis, node] += weights[BEND, k] * rise
+                    curvature[axis, axis, node] += weights[CURVATURE, k] * rise
             else:
                 before, after = arms(stencils, sides, node, axis, index[axis])
                 for side in range(2):

@@ -103,12 +103,19 @@ class SemiLagrangian:
         return held, free, self._allow_stopping(held.chain, free)
 
     def _allow_staying(self, chain: Chain, free: np.ndarray) -> None:
-        """At a turnpike, which only a mixture of the choices may hold: the chain would hop about it."""
+        """At a turnpike, which only a mixture of the choices may hold: the chain would hop about it.
+
+        Diagonal moves may never land on its very node, so the next ones may stay too, at the cost of two cells' way.
+        """
+        mesh = chain.mesh
         y, running = self.turnpikes
-        nodes = chain.mesh.nearest(y)
-        kept = free[nodes] & (np.clip(y, *chain.mesh.walls) == y).all(axis=0)
-        worth = running / float(self.model.discount_rate) - float(self.model.origin)
-        np.maximum.at(chain.stopping_value, nodes[kept], worth[kept])
+        inside = (np.clip(y, *mesh.walls) == y).all(axis=0)
+        worth = np.full(chain.size, -np.inf)
+        np.maximum.at(worth, mesh.nearest(y[:, inside]), running[inside] / float(self.model.discount_rate))
+        worth[~free] = -np.inf
+        detour = self.scales.running_range * self.scales.longest_crossing * (2 / mesh.cells.min()) ** 2
+        worth = np.maximum(worth, mesh.largest_near(worth) - detour) - float(self.model.origin)
+        np.maximum(chain.stopping_value, worth, out=chain.stopping_value, where=free)
 
     def _finite(self, mesh: TensorMesh) -> Model:
         return (

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hjbkit.grid.mesh.stencils import AFTER, BEFORE, BEND, CENTRAL, NODE, Sides, Stencils, advance, arms
+from hjbkit.grid.mesh.stencils import AFTER, BEFORE, CENTRAL, CURVATURE, NODE, Sides, Stencils, advance, arms
 from hjbkit.runtime.compilation import inline, kernel
 
 
@@ -109,7 +109,7 @@ def assemble(
                     else:
                         gain, ending = gain + rate * sides.payoff[side, axis, node], ending + rate
             for k in range(5 if smooth[axis, node] else 0):
-                rate = speed * weights[AFTER if speed > 0 else BEFORE, k] + spread / 2 * weights[BEND, k]
+                rate = speed * weights[AFTER if speed > 0 else BEFORE, k] + spread / 2 * weights[CURVATURE, k]
                 if at[k] != 0 and rate != 0:
                     entries[end], columns[end] = rate, node + at[k]
                     end += 1
