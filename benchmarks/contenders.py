@@ -87,17 +87,12 @@ def quantecon(name, points, method, cells_per_step):
     columns = np.stack([(i + a) * points + j + b for a, b in corners], axis=1)
     weights = np.stack([np.abs(1 - a - share[0]) * np.abs(1 - b - share[1]) for a, b in corners], axis=1)
     if name == "fuller":  # DiscreteDP needs some discount
-        beta, reward = (
-            1 - 1e-3 * dt,
-            -dt / 6 * (x**2 + 4 * (x + v * dt / 2 + u * dt**2 / 8) ** 2 + feet[0] ** 2),
-        )
+        beta, reward = (1 - 1e-3 * dt, -dt / 6 * (x**2 + 4 * (x + v * dt / 2 + u * dt**2 / 8) ** 2 + feet[0] ** 2))
     else:
         beta, arrived = np.exp(-0.5 * dt), _least_time(x, v) <= 0.5
         reward = (1 - beta) * arrived
         columns[arrived] = (np.flatnonzero(arrived) // 2)[:, None]
-    moves = sparse.csr_matrix(
-        (weights.ravel(), columns.ravel(), 4 * np.arange(len(x) + 1)), (len(x), points**2)
-    )
+    moves = sparse.csr_matrix((weights.ravel(), columns.ravel(), 4 * np.arange(len(x) + 1)), (len(x), points**2))
     chain = DiscreteDP(reward, moves, beta, np.arange(len(x)) // 2, np.arange(len(x)) % 2)
     start = np.zeros(points**2) if name == "fuller" else 1.0 * arrived[::2]
     # Value iteration is stopped as soon as the longest path is covered, which its own rule cannot know.
@@ -145,18 +140,14 @@ def _pendulum(points):
     running = hk.gallery.get("noisy-pendulum").problem.objective.running
     base = np.array(jax.jit(jax.vmap(lambda x: running(x, 0.0)))(np.column_stack([x, v])), float)
     dx, dv, free, nodes = angle[1] - angle[0], speed[1] - speed[0], -np.sin(x) - 0.5 * v, np.arange(points**2)
-    turning = sparse.csc_matrix(
-        (np.abs(v) / dx, (nodes, (nodes + np.sign(v).astype(int) * points) % points**2))
-    )
+    turning = sparse.csc_matrix((np.abs(v) / dx, (nodes, (nodes + np.sign(v).astype(int) * points) % points**2)))
     turning = turning - sparse.diags(np.abs(v) / dx)
 
     def improve(values):
         slopes = np.pad(np.diff(values.reshape(points, points)) / dv, [(0, 0), (1, 1)])
         back, forward = slopes[:, :-1].ravel(), slopes[:, 1:].ravel()
         u = np.where(free + forward > 0, forward, np.where(free + back < 0, back, -free))
-        down, up = (
-            (np.maximum(side * (free + u), 0) / dv + 0.125 / dv**2) * (side * v < 4) for side in (-1, 1)
-        )
+        down, up = ((np.maximum(side * (free + u), 0) / dv + 0.125 / dv**2) * (side * v < 4) for side in (-1, 1))
         return base - u**2 / 2, _line(down, up) + turning, 2.0
 
     def call():
@@ -200,9 +191,7 @@ def _merton(points):
             np.append((wealth[:-1] * between) ** -0.5, growth[-1]),
         )
         share = np.where(forward < growth, forward, np.where(back > growth, back, growth))
-        down, up = (
-            np.maximum(side * (growth - share), 0) / step + 0.02 * risky**2 / step**2 for side in (-1, 1)
-        )
+        down, up = (np.maximum(side * (growth - share), 0) / step + 0.02 * risky**2 / step**2 for side in (-1, 1))
         return -1 / (share * wealth), _line(down, up), values
 
     def call():

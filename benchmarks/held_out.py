@@ -21,9 +21,7 @@ def basket_put(dim=8):
         states=[hk.Axis(f"s{k + 1}", 15, 80, scale="log") for k in range(dim)],
         drift=lambda x: rate * x,
         diffusion=lambda x: x[:, None] * root,
-        objective=hk.Maximize(
-            stop=lambda x: jnp.maximum(40 - jnp.exp(jnp.log(x).mean()), 0), discount_rate=rate
-        ),
+        objective=hk.Maximize(stop=lambda x: jnp.maximum(40 - jnp.exp(jnp.log(x).mean()), 0), discount_rate=rate),
     )
 
     def value(x):

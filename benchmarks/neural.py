@@ -66,9 +66,7 @@ def row(label, seeds):
         seconds.append(solution.report.seconds)
         passed += solution.report.verified
         shown = ", ".join(f"{name} {score:.2g}" for name, score in runs[-1].items())
-        print(
-            f"{label}, seed {seed}: {solution.report.method}, {seconds[-1]:.0f} s, {shown}", file=sys.stderr
-        )
+        print(f"{label}, seed {seed}: {solution.report.method}, {seconds[-1]:.0f} s, {shown}", file=sys.stderr)
     cells = {name: [run[name] for run in runs] for name in runs[0]}
     error, estimate, *others = (
         f"{name} " * (k > 1) + f"{np.median(cell):.2g} / {max(cell):.2g}"

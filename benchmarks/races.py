@@ -61,16 +61,12 @@ def race(name):
     for contender, settings in {"hjbkit": [()], **peers}.items():
         seconds, error, arguments = fastest(contender, name, settings, x, exact, goal)
         ours = ours or seconds
-        code = (
-            f"import sys; sys.path.append({FOLDER!r}); import contenders; contenders.{contender}{arguments}()"
-        )
+        code = f"import sys; sys.path.append({FOLDER!r}); import contenders; contenders.{contender}{arguments}()"
         reached = f"{error:.1e}" + ("" if error <= goal else " (missed)")
         times = f"{seconds:.3g} | {seconds / ours:.3g} | {whole_process('-c', code)[0]:.1f}"
         print(f"| {name} | {goal:.0e} | {contender} {arguments[1:]} | {reached} | {times} |", flush=True)
     seconds, solution = best_time(lambda: hk.solve(case.problem, hk.Grid(tol=goal)))
-    error = relative_error(
-        solution.value(x, regime=np.arange(case.problem.space.regimes)[:, None]).ravel(), exact
-    )
+    error = relative_error(solution.value(x, regime=np.arange(case.problem.space.regimes)[:, None]).ravel(), exact)
     print(
         f"| {name} | {goal:.0e} | hjbkit, given only `tol` | {error:.1e} | {seconds:.3g} | {seconds / ours:.3g} | |",
         flush=True,

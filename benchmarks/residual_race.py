@@ -68,10 +68,7 @@ def deepxde(depth, activation, rate, reach, limit):
     import deepxde as dde
     import torch
 
-    running, random = (
-        jax.jit(jax.vmap(lambda x: CASE.problem.objective.running(x, 0 * x))),
-        np.random.default_rng(0),
-    )
+    running, random = (jax.jit(jax.vmap(lambda x: CASE.problem.objective.running(x, 0 * x))), np.random.default_rng(0))
 
     def equation(x, value, source):
         slope = torch.autograd.grad(value.sum(), x, create_graph=True)[0]
@@ -101,10 +98,7 @@ def deepxde(depth, activation, rate, reach, limit):
     model, score = dde.Model(data, network), Score()
     model.compile("adam", lr=rate, decay=("inverse time", 30 * STEPS, 1.0), verbose=0)
     model.train(
-        iterations=10**6,
-        display_every=10**6,
-        callbacks=[dde.callbacks.PDEPointResampler(period=1), score],
-        verbose=0,
+        iterations=10**6, display_every=10**6, callbacks=[dde.callbacks.PDEPointResampler(period=1), score], verbose=0
     )
     return score.seconds, score.least
 

@@ -79,20 +79,8 @@ def rival_seconds(kind, x, exact):
 
 
 def known_laws():
-    print(
-        "| problem | distance | estimate | 5% CVaR | first s | warm s | Monte Carlo s | ratio |\n"
-        + "|---" * 8
-        + "|"
-    )
-    names = [
-        "brownian-income",
-        "dufresne",
-        "first-passage",
-        "oscillator",
-        "on-off",
-        "two-lotteries",
-        "first-passage",
-    ]
+    print("| problem | distance | estimate | 5% CVaR | first s | warm s | Monte Carlo s | ratio |\n" + "|---" * 8 + "|")
+    names = ["brownian-income", "dufresne", "first-passage", "oscillator", "on-off", "two-lotteries", "first-passage"]
     for kind, name in enumerate(names):
         case = None if kind == 3 else hk.gallery.get(name, **({"drift": 0.5} if kind == 6 else {}))
         problem, exact = (case.problem, case.exact_returns) if case else (OSCILLATOR, oscillator_law)
@@ -104,8 +92,7 @@ def known_laws():
         rival, dt = rival_seconds(kind, x, exact) if kind < 4 else (0, 0)
         race = f"{rival:.2g} (step {dt:.2g}) | {rival / seconds:.0f}" if rival else "|"
         print(
-            f"| {name}{' with drift 0.5' * (kind == 6)} | {errors} | {first:.1f} | {seconds:.2g} | {race} |",
-            flush=True,
+            f"| {name}{' with drift 0.5' * (kind == 6)} | {errors} | {first:.1f} | {seconds:.2g} | {race} |", flush=True
         )
 
 
@@ -121,16 +108,9 @@ def against_simulation():
         problem = hk.gallery.get(name, **options).problem
         solution, x = hk.solve(problem), window_points(problem, 2)[1:]
         returns = hk.return_distribution(solution)
-        drawn = hk.simulate(
-            problem, solution.policy, x, paths=30_000, dt=dt, duration=duration, record=False
-        ).returns
-        gap = (
-            np.abs(returns.quantile(x, LEVELS) - np.quantile(drawn, LEVELS[:, 0], axis=1)).mean()
-            / drawn.std()
-        )
-        print(
-            f"| {name} | {gap:.1e} | {returns.report.error:.1e} | {returns.report.seconds:.1f} |", flush=True
-        )
+        drawn = hk.simulate(problem, solution.policy, x, paths=30_000, dt=dt, duration=duration, record=False).returns
+        gap = np.abs(returns.quantile(x, LEVELS) - np.quantile(drawn, LEVELS[:, 0], axis=1)).mean() / drawn.std()
+        print(f"| {name} | {gap:.1e} | {returns.report.error:.1e} | {returns.report.seconds:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

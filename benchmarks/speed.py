@@ -150,17 +150,8 @@ def learning():
     states, controls = van_der_pol().states, hk.Box(-1, 1)
     for rows in (10**4, 10**6):
         x, u = random.uniform(-2, 2, (rows, 2)), random.uniform(-1, 1, rows)
-        move = np.column_stack(
-            [x[:, 1], (1 - x[:, 0] ** 2) * x[:, 1] - x[:, 0] + u + 3 * random.normal(size=rows)]
-        )
-        log = {
-            "x": x,
-            "u": u,
-            "reward": -0.01 * u**2,
-            "dt": 0.01,
-            "next_x": x + 0.01 * move,
-            "terminated": False,
-        }
+        move = np.column_stack([x[:, 1], (1 - x[:, 0] ** 2) * x[:, 1] - x[:, 0] + u + 3 * random.normal(size=rows)])
+        log = {"x": x, "u": u, "reward": -0.01 * u**2, "dt": 0.01, "next_x": x + 0.01 * move, "terminated": False}
         timed(
             f"van der Pol: `identify`, {rows:,} rows",
             lambda log=log: hk.identify(log, states=states, controls=controls, discount_rate=0.5),

@@ -10,9 +10,7 @@ import hjbkit as hk
 
 DOCS = Path(__file__).parent
 
-code = re.search(r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text(encoding="utf-8"), re.DOTALL)[
-    1
-]
+code = re.search(r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
 exec(code.split("solution.plot")[0], variables := {})
 variables["solution"].plot("value", "policy", "trajectories").savefig(DOCS / "swing-up.png", dpi=80)
 

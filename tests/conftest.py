@@ -58,9 +58,7 @@ def assert_earns(solution, x, slack=0.0, paths=4000, **options):
     """The value lies within four standard errors, plus `slack`, of what its policy earns."""
     returns = hk.simulate(solution.problem, solution.policy, x, paths=paths, record=False, **options).returns
     when = {name: options[name] for name in ("t", "regime") if name in options}
-    assert np.all(
-        np.abs(returns.mean(-1) - solution.value(x, **when)) <= 4 * returns.std(-1) / np.sqrt(paths) + slack
-    )
+    assert np.all(np.abs(returns.mean(-1) - solution.value(x, **when)) <= 4 * returns.std(-1) / np.sqrt(paths) + slack)
 
 
 @functools.cache

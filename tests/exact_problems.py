@@ -129,28 +129,17 @@ def regulator(random):
     p, model = _linear_quadratic(random, noisy)
     half = p["effort"] * (p["growth"] - rate / 2)
     gain = half + np.sqrt(half**2 + p["effort"])
-    return Plain(
-        around_zero(random), lambda y: gain * (y**2 + p["noise"] ** 2 / (rate or 1)), rate, p, **model
-    )
+    return Plain(around_zero(random), lambda y: gain * (y**2 + p["noise"] ** 2 / (rate or 1)), rate, p, **model)
 
 
 def regulator_with_a_horizon(random):
     p, model = _linear_quadratic(random, random.random() < 0.5)
-    rate, horizon, p["end"] = (
-        random.uniform(0, 1) * random.integers(2),
-        spread(random, 0.2, 5),
-        random.random(),
-    )
+    rate, horizon, p["end"] = (random.uniform(0, 1) * random.integers(2), spread(random, 0.2, 5), random.random())
 
     def riccati(_, z):
-        return [
-            1 + (2 * p["growth"] - rate) * z[0] - z[0] ** 2 / p["effort"],
-            p["noise"] ** 2 * z[0] - rate * z[1],
-        ]
+        return [1 + (2 * p["growth"] - rate) * z[0] - z[0] ** 2 / p["effort"], p["noise"] ** 2 * z[0] - rate * z[1]]
 
-    gain, constant = integrate.solve_ivp(riccati, (0, horizon), [p["end"], 0], rtol=1e-12, atol=1e-14).y[
-        :, -1
-    ]
+    gain, constant = integrate.solve_ivp(riccati, (0, horizon), [p["end"], 0], rtol=1e-12, atol=1e-14).y[:, -1]
     return Plain(
         around_zero(random),
         lambda y: gain * y**2 + constant,
@@ -354,9 +343,7 @@ def dividends(random):
     barrier = np.log((1 - level * down) / (1 - level * up)) / (up - down)
 
     def exact(y):
-        below = (np.exp(up * y) - np.exp(down * y)) / (
-            up * np.exp(up * barrier) - down * np.exp(down * barrier)
-        )
+        below = (np.exp(up * y) - np.exp(down * y)) / (up * np.exp(up * barrier) - down * np.exp(down * barrier))
         return -np.where(y < barrier, below, most / rate + np.exp(paying * (y - barrier)) / paying)
 
     return Plain(
@@ -411,9 +398,7 @@ def disguised(plain, random):
         return size * random.choice([-1, 1])
 
     length, time, lever, money = unit(4), unit(3), signed(unit(6)), signed(unit(5))
-    length, place = (
-        (length, 0.0) if plain.log else (signed(length), signed(length * unit(2)) * random.integers(2))
-    )
+    length, place = (length, 0.0) if plain.log else (signed(length), signed(length * unit(2)) * random.integers(2))
     # With no discount and no end, a constant is not a matter of spelling.
     is_free = plain.rate or plain.exit or plain.horizon
     offset = signed(money * 10 ** random.uniform(-1, 5)) if is_free and random.random() < 0.6 else 0.0

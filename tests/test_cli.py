@@ -73,9 +73,7 @@ def test_missed_tolerance_fails_but_keeps_the_solution():
 def test_returns(tmp_path):
     result = run("solve", "on-off", "--returns", "--no-figures")
     assert result.exit_code == 0 and "of the mean standard deviation" in result.output
-    assert hk.load("results/on-off-returns.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(
-        0.538469, abs=0.003
-    )
+    assert hk.load("results/on-off-returns.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(0.538469, abs=0.003)
 
 
 def test_solver_settings_reach_the_solver():
@@ -92,9 +90,7 @@ def test_a_missed_accuracy_still_writes_the_law(missed, monkeypatch):
     settings = ["--points", "5", "--tol", "1e-20"] * (missed == "value")
     result = run("solve", "on-off", "--returns", "--no-figures", *settings)
     assert result.exit_code == 1 and "error:" in result.output
-    assert hk.load("results/on-off-returns.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(
-        0.538469, abs=0.003
-    )
+    assert hk.load("results/on-off-returns.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(0.538469, abs=0.003)
 
 
 def test_version():

@@ -10,9 +10,7 @@ import hjbkit as hk
 
 
 def walker(axis, objective, **rest):
-    return hk.Problem(
-        states=[axis], controls=hk.Choices([-1, 1]), drift=lambda x, u: u, objective=objective, **rest
-    )
+    return hk.Problem(states=[axis], controls=hk.Choices([-1, 1]), drift=lambda x, u: u, objective=objective, **rest)
 
 
 def drifter(axis, drift, objective):
@@ -35,15 +33,11 @@ LINES = {
         lambda x: np.exp(x - 1),
     ),
     "a good exit cannot be taken against the flow": (
-        lambda: drifter(
-            hk.Axis("x", 0, 1, "exit"), 1.0, hk.Maximize(exit=lambda x: 5 - 4 * x[0], discount_rate=1)
-        ),
+        lambda: drifter(hk.Axis("x", 0, 1, "exit"), 1.0, hk.Maximize(exit=lambda x: 5 - 4 * x[0], discount_rate=1)),
         lambda x: np.exp(x - 1),
     ),
     "reflect": (
-        lambda: drifter(
-            hk.Axis("x", 0, 1, "reflect"), 1.0, hk.Maximize(running=lambda x: x[0], discount_rate=1)
-        ),
+        lambda: drifter(hk.Axis("x", 0, 1, "reflect"), 1.0, hk.Maximize(running=lambda x: x[0], discount_rate=1)),
         lambda x: x + 1 - np.exp(x - 1),
     ),
     "constrain": (
@@ -67,15 +61,11 @@ LINES = {
         lambda x: np.sqrt(x) / 0.35,
     ),
     "a target far outside the window": (
-        lambda: walker(
-            hk.Axis("x", 0, 1), hk.Maximize(exit=1, discount_rate=0.1), target=lambda x: 12 - x[0]
-        ),
+        lambda: walker(hk.Axis("x", 0, 1), hk.Maximize(exit=1, discount_rate=0.1), target=lambda x: 12 - x[0]),
         lambda x: np.exp(0.1 * (x - 12)),
     ),
     "paths that run away slower than the discount": (
-        lambda: drifter(
-            hk.Axis("x", -1, 1), lambda x: x, hk.Minimize(running=lambda x: x[0] ** 2, discount_rate=3)
-        ),
+        lambda: drifter(hk.Axis("x", -1, 1), lambda x: x, hk.Minimize(running=lambda x: x[0] ** 2, discount_rate=3)),
         lambda x: x**2,
     ),
     "a tiny discount": (
@@ -83,9 +73,7 @@ LINES = {
         lambda x: np.abs(x) ** 3 / 3 - 1e-3 * x**4 / 12,
     ),
     "rest between nodes": (
-        lambda: walker(
-            hk.Axis("x", -1, 1), hk.Minimize(running=lambda x: jnp.abs(x[0] - 0.1234), discount_rate=0)
-        ),
+        lambda: walker(hk.Axis("x", -1, 1), hk.Minimize(running=lambda x: jnp.abs(x[0] - 0.1234), discount_rate=0)),
         lambda x: (x - 0.1234) ** 2 / 2,
     ),
     "a gain that dies out between nodes": (
@@ -116,9 +104,7 @@ LINES = {
         lambda x: (x + 1) / 2,
     ),
     "no motion": (
-        lambda: hk.Problem(
-            states=[hk.Axis("x", 0, 1)], objective=hk.Maximize(running=lambda x: x[0], gamma=0.5)
-        ),
+        lambda: hk.Problem(states=[hk.Axis("x", 0, 1)], objective=hk.Maximize(running=lambda x: x[0], gamma=0.5)),
         lambda x: x / np.log(2),
     ),
     "stiff": (
@@ -234,9 +220,7 @@ def test_leaving_a_cube(dim, points):
         drift=lambda x, u: u,
         objective=hk.Maximize(exit=1, discount_rate=1),
     )
-    assert_accurate(
-        hk.solve(problem, hk.Grid(points=points)), lambda x: np.exp(np.abs(x).max(axis=1) - 1), 0.03
-    )
+    assert_accurate(hk.solve(problem, hk.Grid(points=points)), lambda x: np.exp(np.abs(x).max(axis=1) - 1), 0.03)
 
 
 def test_evaluate_a_linear_feedback():
@@ -293,17 +277,11 @@ class TestRefusals:
 
     def test_gain_on_a_loop(self):
         with pytest.raises(hk.ProblemError, match="gain for ever"):
-            hk.solve(
-                walker(hk.Axis("x", 0, 1, "exit"), hk.Maximize(running=lambda x: x[0] - 0.9, discount_rate=0))
-            )
+            hk.solve(walker(hk.Axis("x", 0, 1, "exit"), hk.Maximize(running=lambda x: x[0] - 0.9, discount_rate=0)))
 
     def test_gain_that_outgrows_the_discount(self):
         with pytest.raises(hk.ProblemError, match=r"high face of axis 'x'.*discount"):
-            hk.solve(
-                drifter(
-                    hk.Axis("x", 1, 2), lambda x: x, hk.Maximize(running=lambda x: x[0], discount_rate=0.5)
-                )
-            )
+            hk.solve(drifter(hk.Axis("x", 1, 2), lambda x: x, hk.Maximize(running=lambda x: x[0], discount_rate=0.5)))
 
     def test_constraint_that_cannot_be_kept(self):
         with pytest.raises(hk.ProblemError, match="breaks a constraint"):
@@ -312,9 +290,7 @@ class TestRefusals:
     def test_undefined_past_an_open_face(self):
         with pytest.raises(hk.ProblemError, match=r"low face of axis 'x'.*`running` returns NaN at x=-"):
             hk.solve(
-                drifter(
-                    hk.Axis("x", 0.1, 1), -1.0, hk.Maximize(running=lambda x: jnp.sqrt(x[0]), discount_rate=1)
-                )
+                drifter(hk.Axis("x", 0.1, 1), -1.0, hk.Maximize(running=lambda x: jnp.sqrt(x[0]), discount_rate=1))
             )
 
     def test_undefined_on_a_sliver_of_the_window(self):

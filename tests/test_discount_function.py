@@ -41,9 +41,7 @@ def test_the_bond_is_earned_verified_and_lognormal():
     variance = integrate.quad(lambda s: (0.02 * np.expm1(-0.2 * s) / 0.2) ** 2, 0, 5)[0]
     law = stats.lognorm(np.sqrt(variance), scale=1.112990 * np.exp(-variance / 2))
     levels = np.array([0.05, 0.5, 0.95])
-    assert hk.return_distribution(solution).quantile(-0.05, levels) == pytest.approx(
-        law.ppf(levels), abs=3e-3
-    )
+    assert hk.return_distribution(solution).quantile(-0.05, levels) == pytest.approx(law.ppf(levels), abs=3e-3)
 
 
 def test_a_perpetuity_sums_the_bonds():
@@ -87,9 +85,7 @@ def test_the_control_may_set_the_rate():
 
 def test_a_lottery_is_discounted_along_the_way():
     solution = hk.solve(walker(exit=lambda x, quantile: 2 * quantile))
-    assert hk.return_distribution(solution).quantile(1.0, 0.9) == pytest.approx(
-        1.8 * to_the_door(1.0), abs=2e-3
-    )
+    assert hk.return_distribution(solution).quantile(1.0, 0.9) == pytest.approx(1.8 * to_the_door(1.0), abs=2e-3)
 
 
 def test_files_sweeps_and_environments_know_the_function(tmp_path):

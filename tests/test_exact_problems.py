@@ -69,9 +69,7 @@ def test_an_unbounded_control_may_have_any_unit(lever):
         states=[hk.Axis("x", -1, 1)],
         controls=hk.Box(-np.inf, np.inf),
         drift=lambda x, u: u / lever,
-        objective=hk.Minimize(
-            running=lambda x, u: x[0] ** 2 + 2 * (jnp.cosh(u / lever) - 1), discount_rate=0.5
-        ),
+        objective=hk.Minimize(running=lambda x, u: x[0] ** 2 + 2 * (jnp.cosh(u / lever) - 1), discount_rate=0.5),
     )
     plain = problem.replace(drift=lambda x, u: u, running=lambda x, u: x[0] ** 2 + 2 * (jnp.cosh(u) - 1))
     x = np.linspace(-1, 1, 9)

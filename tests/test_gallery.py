@@ -29,18 +29,12 @@ def test_value_and_its_error_estimate(name):
     assert_accurate(solution, exact)
     assert solution.report.error < 10 * true_error(solution, exact)
     x = window_points(solution.problem, 32)
-    assert hk.simulate(solution.problem, solution.policy, x).returns[:, 0] == pytest.approx(
-        exact(x), abs=0.02
-    )
+    assert hk.simulate(solution.problem, solution.policy, x).returns[:, 0] == pytest.approx(exact(x), abs=0.02)
 
 
-@pytest.mark.parametrize(
-    ("name", "order"), [("three-peaks", 0.8), ("double-integrator", 1.1), ("fuller", 1.8)]
-)
+@pytest.mark.parametrize(("name", "order"), [("three-peaks", 0.8), ("double-integrator", 1.1), ("fuller", 1.8)])
 def test_order_of_convergence(name, order):
-    coarse, fine = (
-        true_error(solved(name, points), hk.gallery.get(name).exact_value) for points in (33, 129)
-    )
+    coarse, fine = (true_error(solved(name, points), hk.gallery.get(name).exact_value) for points in (33, 129))
     assert np.log(coarse / fine) / np.log(4) > order
 
 
@@ -50,18 +44,14 @@ def test_car_on_hill():
     for dt in (None, 0.002, 0.0005):
         paths = hk.simulate(solution.problem, solution.policy, CAR_STARTS, dt=dt)
         assert paths.returns[:, 0] == pytest.approx(CAR_VALUES, abs=0.02)
-    everywhere = hk.simulate(
-        solution.problem, solution.policy, window_points(solution.problem, 128), duration=6
-    )
+    everywhere = hk.simulate(solution.problem, solution.policy, window_points(solution.problem, 128), duration=6)
     assert set(everywhere.ended_by.ravel()) == {"exit"}
 
 
 def test_dubins_car_turns_and_then_drives_straight():
     # From (1.5, 0) heading up: a left turn about (1, 0), then the tangent through the origin.
     exact = 0.5 * (2 * np.pi / 3) + np.sqrt(0.75) - 0.4
-    assert solved("dubins-car", 41).value([[1.5, 0, np.pi / 2], [-1.5, 0, 0]]) == pytest.approx(
-        [exact, 1.1], abs=0.01
-    )
+    assert solved("dubins-car", 41).value([[1.5, 0, np.pi / 2], [-1.5, 0, 0]]) == pytest.approx([exact, 1.1], abs=0.01)
 
 
 def test_cart_pole_policy_earns_its_value():

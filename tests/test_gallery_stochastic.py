@@ -38,8 +38,7 @@ def test_default_and_tight_tolerance(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "points"),
-    [("lqg", {"dim": 3}, 13), ("log-cosh", {"dim": 3}, 15), ("lqg", {"horizon": 1}, 25)],
+    ("name", "options", "points"), [("lqg", {"dim": 3}, 13), ("log-cosh", {"dim": 3}, 15), ("lqg", {"horizon": 1}, 25)]
 )
 def test_variants(name, options, points):
     case = hk.gallery.get(name, **options)
@@ -70,16 +69,12 @@ def test_obstacle_course():
     assert_accurate(solution, exact, 5e-3)
     x = window_points(solution.problem, 64)
     x = np.vstack([x[np.isfinite(exact(x))], [0.2835, 0.2835], [1, -1]])
-    assert hk.simulate(solution.problem, solution.policy, x).returns[:, 0] == pytest.approx(
-        exact(x), abs=0.04
-    )
+    assert hk.simulate(solution.problem, solution.policy, x).returns[:, 0] == pytest.approx(exact(x), abs=0.04)
 
 
 def test_controls():
     wealth, capital = np.array([0.05, 1, 20]), np.array([0.1, 1, 10])
-    assert solved("merton").policy(wealth) == pytest.approx(
-        np.column_stack([0.04625 * wealth, [0.75] * 3]), rel=1e-3
-    )
+    assert solved("merton").policy(wealth) == pytest.approx(np.column_stack([0.04625 * wealth, [0.75] * 3]), rel=1e-3)
     assert solved("growth").policy(capital) == pytest.approx(0.283333 * capital, rel=0.01)
     assert solved("dividends").policy([0, 2.46, 2.51, 10]).tolist() == [0, 0, 2, 2]
     assert solved("perpetual-put").should_stop([29.8, 30.2]).tolist() == [True, False]

@@ -29,9 +29,7 @@ def test_bounded_payoff_on_paths_that_run_away():
 
 def test_growth_just_slower_than_the_discount():
     objective = hk.Maximize(running=lambda x: x[0], discount_rate=0.05)
-    solution = hk.solve(
-        hk.Problem(states=[hk.Axis("x", 1, 2)], drift=lambda x: 0.04 * x, objective=objective)
-    )
+    solution = hk.solve(hk.Problem(states=[hk.Axis("x", 1, 2)], drift=lambda x: 0.04 * x, objective=objective))
     assert_accurate(solution, lambda x: 100 * x[:, 0], 3e-3)
 
 
@@ -43,12 +41,10 @@ def test_closed_orbits_with_little_discount():
 
 
 def test_closed_orbits_inside_a_constraint():
-    problem = hk.Problem(
-        states=plane("constrain"), drift=rotation, objective=hk.Minimize(running=1, discount_rate=1)
+    problem = hk.Problem(states=plane("constrain"), drift=rotation, objective=hk.Minimize(running=1, discount_rate=1))
+    assert hk.solve(problem, hk.Grid(points=129)).value([[0.3, 0], [0.65, 0.65], [0.8, 0.8]]) == pytest.approx(
+        [1, 1, np.inf]
     )
-    assert hk.solve(problem, hk.Grid(points=129)).value(
-        [[0.3, 0], [0.65, 0.65], [0.8, 0.8]]
-    ) == pytest.approx([1, 1, np.inf])
 
 
 def test_lightly_damped_and_undiscounted():
@@ -90,10 +86,7 @@ def test_payoff_that_is_defined_only_in_the_target():
     objective = hk.Maximize(exit=lambda x: jnp.where(0.5 - x[0] ** 2 <= 0, 1, -1), discount_rate=1)
     solution = hk.solve(
         hk.Problem(
-            states=[hk.Axis("x", 0, 1, "reflect")],
-            target=lambda x: 0.5 - x[0] ** 2,
-            objective=objective,
-            **BOTH_WAYS,
+            states=[hk.Axis("x", 0, 1, "reflect")], target=lambda x: 0.5 - x[0] ** 2, objective=objective, **BOTH_WAYS
         )
     )
     assert solution.value(0.2) == pytest.approx(np.exp(0.2 - 0.5**0.5), abs=1e-3)
@@ -120,10 +113,7 @@ def test_rest_does_not_hide_endless_gain():
     with pytest.raises(hk.ProblemError, match="gain for ever"):
         hk.solve(
             hk.Problem(
-                states=[hk.Axis("x", -1, 1)],
-                controls=hk.Choices([0, 1]),
-                drift=lambda x: -x,
-                objective=objective,
+                states=[hk.Axis("x", -1, 1)], controls=hk.Choices([0, 1]), drift=lambda x: -x, objective=objective
             )
         )
 

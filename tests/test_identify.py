@@ -12,20 +12,9 @@ LINE, SIDES = [hk.Axis("x", 0, 1)], hk.Choices([-1, 1])
 def walk(rows=4000, low=0.0, high=1.0, reward=lambda x: x, seed=0):
     """Unit speed either way, from scattered starts."""
     random = np.random.default_rng(seed)
-    x, u, dt = (
-        random.uniform(low, high, rows),
-        random.choice([-1.0, 1.0], rows),
-        random.uniform(1e-3, 1e-2, rows),
-    )
+    x, u, dt = (random.uniform(low, high, rows), random.choice([-1.0, 1.0], rows), random.uniform(1e-3, 1e-2, rows))
     paid = reward(x + u * dt / 2) * dt
-    return {
-        "x": x,
-        "u": u,
-        "reward": paid,
-        "dt": dt,
-        "next_x": x + u * dt,
-        "terminated": np.zeros(rows, bool),
-    }
+    return {"x": x, "u": u, "reward": paid, "dt": dt, "next_x": x + u * dt, "terminated": np.zeros(rows, bool)}
 
 
 def identify(log, states=LINE, controls=SIDES, discount_rate=1):
@@ -42,11 +31,7 @@ def coefficients(problem, x, u):
 
 @pytest.mark.parametrize("dt", [0.2, 0.001])
 def test_exact_samples_of_a_noisy_oscillator_give_its_coefficients_at_any_step(dt):
-    random, rows, system = (
-        np.random.default_rng(0),
-        10_000 if dt > 0.1 else 300_000,
-        np.array([[0, 1], [-2, -1]]),
-    )
+    random, rows, system = (np.random.default_rng(0), 10_000 if dt > 0.1 else 300_000, np.array([[0, 1], [-2, -1]]))
     blocks = linalg.expm(dt * np.block([[-system, np.diag([0, 0.09])], [np.zeros((2, 2)), system.T]]))
     flow = blocks[2:, 2:].T
     x, u = random.uniform(-1.5, 1.5, (rows, 2)), random.uniform(-1, 1, rows)
@@ -78,9 +63,7 @@ def test_ends_and_their_payoff_laws_are_found_inside_a_window():
     solution = hk.solve(identify(log).problem)
     x = np.array([0.25, 0.6, 0.85])
     mean = log["reward"][high].mean()
-    np.testing.assert_allclose(
-        solution.value(x), np.maximum(0.5 * np.exp(0.2 - x), mean * np.exp(x - 0.9)), atol=3e-3
-    )
+    np.testing.assert_allclose(solution.value(x), np.maximum(0.5 * np.exp(0.2 - x), mean * np.exp(x - 0.9)), atol=3e-3)
     paid = hk.simulate(solution.problem, solution.policy, 0.89, paths=2000).returns
     assert stats.wasserstein_distance(paid, log["reward"][high] * np.exp(-0.01)) < 0.06
 
@@ -92,14 +75,7 @@ def test_a_round_goal_is_found():
     u = random.choice(moves, len(x))
     next_x = x + 0.03 * u
     ended = np.hypot(next_x[:, 0] - 0.3, next_x[:, 1]) <= 0.25
-    log = {
-        "x": x,
-        "u": u,
-        "reward": np.full(len(x), -0.03),
-        "dt": 0.03,
-        "next_x": next_x,
-        "terminated": ended,
-    }
+    log = {"x": x, "u": u, "reward": np.full(len(x), -0.03), "dt": 0.03, "next_x": next_x, "terminated": ended}
     found = identify(log, [hk.Axis("east", -1, 1), hk.Axis("north", -1, 1)], hk.Choices(moves))
     tried = random.uniform(-1, 1, (2000, 2))
     level = np.array([found.problem.target(point, found.problem.params) for point in tried])
@@ -131,9 +107,7 @@ class TestThinData:
 def test_one_wild_reward_is_set_aside():
     log = walk()
     log["reward"][77] = -9999
-    assert coefficients(identify(log).problem, [log["x"][77]], 1.0)[2] == pytest.approx(
-        log["x"][77], abs=1e-3
-    )
+    assert coefficients(identify(log).problem, [log["x"][77]], 1.0)[2] == pytest.approx(log["x"][77], abs=1e-3)
 
 
 def test_noise_does_not_hide_a_gap_in_the_log():
@@ -160,9 +134,7 @@ def test_a_rare_choice_keeps_its_large_noise():
     log["u"] = np.where(random.random(15_000) < 0.03, 1.0, -1.0)
     noise = np.where(log["u"] > 0, 0.5, 0.02) * np.sqrt(log["dt"]) * random.normal(size=15_000)
     problem = identify(log | {"next_x": log["x"] + noise}).problem
-    np.testing.assert_allclose(
-        [coefficients(problem, [0.5], u)[1][0] for u in (-1.0, 1.0)], [0.02, 0.5], rtol=0.1
-    )
+    np.testing.assert_allclose([coefficients(problem, [0.5], u)[1][0] for u in (-1.0, 1.0)], [0.02, 0.5], rtol=0.1)
 
 
 def test_held_out_error_shows_a_missing_state():
@@ -179,9 +151,7 @@ def test_every_layout_of_a_table_gives_one_report():
     tables = [
         pd.DataFrame(rest | {"x": list(log["x"]), "next_x": log["next_x"].tolist()}),
         pd.DataFrame(rest | dict(zip(["a", "b", "next_a", "next_b"], parts, strict=True))),
-        pd.DataFrame(
-            rest | dict(zip(["x_0", "x_1", "next_x_0", "next_x_1"], parts, strict=True))
-        ).to_records(),
+        pd.DataFrame(rest | dict(zip(["x_0", "x_1", "next_x_0", "next_x_1"], parts, strict=True))).to_records(),
     ]
     states = [hk.Axis("a", 0, 1), hk.Axis("b", 0, 1)]
     timed = identify(log | {"dt": pd.to_timedelta(log["dt"], "s")}, states).report
@@ -206,10 +176,7 @@ def spoilt(column, row, entry):
         (walk(200) | {"dt": np.ones(199)}, "'dt' has 199 rows and the states have 200, so row 199"),
         (walk(200) | {"u": np.ones(200)}, "'u' is 1.0 from row 0 to row 199: the control was never varied"),
         (pd.DataFrame(walk(200)).drop(columns="dt"), "no column 'dt'"),
-        (
-            walk(4000) | {"terminated": np.arange(4000) % 100 == 99},
-            "'terminated' is true in row 99.*time limit",
-        ),
+        (walk(4000) | {"terminated": np.arange(4000) % 100 == 99}, "'terminated' is true in row 99.*time limit"),
         (walk(200, 5, 6), "Only 0 transitions start in or near the window"),
         ([1, 2, 3], "must be a DataFrame"),
     ],

@@ -52,9 +52,7 @@ def test_upwinding_does_not_vouch_for_its_infinite_values():
         way = [0, 0] - x
         return way @ current / np.linalg.norm(way, axis=1) > np.sqrt(current @ current - 1)
 
-    solution, _ = assert_no_false_claim(
-        boat(lambda x: current, (0, 0)), hk.Grid(points=33, scheme="upwind"), upstream
-    )
+    solution, _ = assert_no_false_claim(boat(lambda x: current, (0, 0)), hk.Grid(points=33, scheme="upwind"), upstream)
     assert solution.report.undecided_share > 0.3
     assert solution.report.error == np.inf
     assert "there may be one" in solution.report.advice

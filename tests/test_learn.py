@@ -58,11 +58,7 @@ def test_error_covers_the_luck_of_the_lotteries():
     case = hk.gallery.get("two-lotteries")
     problem, x = case.problem, np.linspace(0, 1, 41)
     solution = hk.learn(
-        hk.make_env(problem, 20),
-        states=problem.states,
-        dt=0.05,
-        discount_rate=problem.objective.rate,
-        steps=6000,
+        hk.make_env(problem, 20), states=problem.states, dt=0.05, discount_rate=problem.objective.rate, steps=6000
     )
     assert np.abs(solution.value(x) - case.exact_value(x)).mean() < 3 * solution.error(x).mean() < 0.6
     np.testing.assert_allclose(
@@ -75,9 +71,7 @@ def test_a_failing_environment_loses_no_experience():
         return seen + 0 * next(calls)
 
     with pytest.raises(StopIteration) as raised:
-        hk.learn(
-            gymnasium.make("MountainCar-v0"), states=CAR, observe=observe, dt=1, discount_rate=0.01, steps=500
-        )
+        hk.learn(gymnasium.make("MountainCar-v0"), states=CAR, observe=observe, dt=1, discount_rate=0.01, steps=500)
     assert len(raised.value.transitions["x"]) == 39
     assert set(raised.value.transitions["u"].ravel()) <= {0, 1, 2}
 
@@ -100,11 +94,6 @@ def test_the_rivals_learn_at_a_low_frequency():
     ],
 )
 def test_refusals(name, changes, message):
-    settings = {
-        "states": [hk.Axis("a", 0, 1), hk.Axis("b", 0, 1)],
-        "dt": 1,
-        "discount_rate": 0.1,
-        "steps": 500,
-    }
+    settings = {"states": [hk.Axis("a", 0, 1), hk.Axis("b", 0, 1)], "dt": 1, "discount_rate": 0.1, "steps": 500}
     with pytest.raises(hk.ProblemError, match=message):
         hk.learn(gymnasium.make(name), **settings | changes)

@@ -90,7 +90,5 @@ def test_riccati_cost_has_no_residual_and_is_earned_in_twenty_dimensions():
     solution = hk.Solution.from_function(case.problem, lambda x: x @ quadratic @ x + constant)
     x = window_points(case.problem, 4)
     assert np.abs(solution.residual(x)).max() < 1e-8
-    returns = hk.simulate(
-        case.problem, solution.policy, x[0], paths=256, dt=0.005, duration=14, record=False
-    ).returns
+    returns = hk.simulate(case.problem, solution.policy, x[0], paths=256, dt=0.005, duration=14, record=False).returns
     assert abs(returns.mean() - solution.value(x[0])) < 4 * returns.std() / 16 + 0.005 * solution.value(x[0])

@@ -92,9 +92,7 @@ def test_a_pin_gets_a_node_on_every_level():
     placement = Placement([None, None], np.array([[0.3141], [0.5]]))
     for cells in (6, 17, 1000):
         counts = np.full((2, 1), cells)
-        mesh = TensorMesh(
-            make_mesh(False).space, counts, np.zeros((2, 2, 1), int), grading=placement.grading(counts)
-        )
+        mesh = TensorMesh(make_mesh(False).space, counts, np.zeros((2, 2, 1), int), grading=placement.grading(counts))
         for along, pin in zip(mesh.axes(), (-1 + 3 * 0.3141, 3.5), strict=True):
             assert np.abs(along - pin).min() < 1e-14
             assert np.diff(along).max() < 1.3 * np.diff(along).min()
@@ -125,9 +123,7 @@ def test_graded_nodes_resolve_a_layer_and_survive_a_file(tmp_path):
     assert jax.jit(loaded.value)(jnp.float32(0.01)) == pytest.approx(-np.expm1(-1), abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("name", "axis", "order"), [("fuller", "position", 1.3), ("noisy-pendulum", "angle", 2.5)]
-)
+@pytest.mark.parametrize(("name", "axis", "order"), [("fuller", "position", 1.3), ("noisy-pendulum", "angle", 2.5)])
 def test_both_schemes_keep_their_order_on_graded_nodes(name, axis, order):
     case = hk.gallery.get(name)
     low, high = case.problem.states[0].low, case.problem.states[0].high

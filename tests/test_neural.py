@@ -68,9 +68,7 @@ def test_interrupted_run_resumes_to_the_very_same_network(tmp_path, caplog):
         hk.solve(problem, hk.Neural(checkpoint=path, seconds=1e-6))
     assert path.read_bytes() == kept
     caplog.clear()
-    np.testing.assert_array_equal(
-        hk.solve(problem, hk.Neural(checkpoint=path)).value(LINE), three_peaks().value(LINE)
-    )
+    np.testing.assert_array_equal(hk.solve(problem, hk.Neural(checkpoint=path)).value(LINE), three_peaks().value(LINE))
     assert "round 16," not in caplog.text
 
 
@@ -101,9 +99,7 @@ def test_ten_dimensions_by_default():
     case = hk.gallery.get("log-cosh", dim=10)
     solution, x = hk.solve(case.problem), window_points(case.problem, 64)
     assert_accurate(solution, case.exact_value, 0.005)
-    best = np.stack(
-        [(case.exact_value(x - move) - case.exact_value(x + move)) / 2e-5 for move in 1e-5 * np.eye(10)], 1
-    )
+    best = np.stack([(case.exact_value(x - move) - case.exact_value(x + move)) / 2e-5 for move in 1e-5 * np.eye(10)], 1)
     assert np.linalg.norm(solution.policy(x) - best) <= 0.03 * np.linalg.norm(best)
     assert solution.to_xarray().policy.shape == (1024, 10)
     labels = [axes.get_ylabel() for axes in solution.plot("policy", at={"x1": 0.5}).axes]
@@ -123,16 +119,11 @@ def test_agrees_with_the_grid_on_stopping_regimes_and_a_horizon():
 
 def test_own_network_evaluates_a_policy_between_a_wall_and_an_exit(tmp_path):
     problem = hk.Problem(
-        states=[
-            hk.Axis("angle", -np.pi, np.pi, ends="periodic"),
-            hk.Axis("depth", 0, 1, ends=("reflect", "exit")),
-        ],
+        states=[hk.Axis("angle", -np.pi, np.pi, ends="periodic"), hk.Axis("depth", 0, 1, ends=("reflect", "exit"))],
         controls=hk.Box(-1, 1),
         drift=lambda x, u: (2.0, u),
         diffusion=(0.0, 0.5),
-        objective=hk.Minimize(
-            running=lambda x, u: u**2 + x[1], exit=lambda x: jnp.cos(x[0]), discount_rate=1
-        ),
+        objective=hk.Minimize(running=lambda x, u: u**2 + x[1], exit=lambda x: jnp.cos(x[0]), discount_rate=1),
     )
 
     def policy(x):

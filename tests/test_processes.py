@@ -42,9 +42,7 @@ assert np.abs(solution.value(x) - case.exact_value(x)).max() < 0.03
 
 def test_simulate_and_neural_use_every_device():
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "3"}
-    subprocess.run(
-        [sys.executable, "-c", SEVERAL_DEVICES], env=os.environ | settings, check=True, timeout=300
-    )
+    subprocess.run([sys.executable, "-c", SEVERAL_DEVICES], env=os.environ | settings, check=True, timeout=300)
 
 
 INTERRUPTED = """

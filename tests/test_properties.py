@@ -48,9 +48,7 @@ def random_problem(seed, noisy, kind=hk.Maximize, most=1.0, **changes):
     )
 
 
-pytestmark = pytest.mark.parametrize(
-    ("seed", "noisy"), [(0, True), (1, True), (2, True), (3, False), (4, False)]
-)
+pytestmark = pytest.mark.parametrize(("seed", "noisy"), [(0, True), (1, True), (2, True), (3, False), (4, False)])
 
 
 def test_units_and_shifts_change_nothing(seed, noisy):

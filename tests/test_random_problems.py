@@ -15,11 +15,7 @@ def random_axis(random, name):
     if kind == "periodic":
         return hk.Axis(name, -np.pi, np.pi, "periodic")
     ends = tuple(random.choice(ENDS, 2, p=[0.35, 0.3, 0.25, 0.1]).tolist())
-    return (
-        hk.Axis(name, 0.2, 5, ends, "log")
-        if kind == "log"
-        else hk.Axis(name, -1.5, random.uniform(1, 2), ends)
-    )
+    return hk.Axis(name, 0.2, 5, ends, "log") if kind == "log" else hk.Axis(name, -1.5, random.uniform(1, 2), ends)
 
 
 def random_problem(seed):
@@ -28,11 +24,7 @@ def random_problem(seed):
     dim = random.choice([1, 2], p=[0.6, 0.4])
     states = [random_axis(random, f"x{k}") for k in range(dim)]
     logs, wraps = np.array([(axis.scale == "log", axis.ends == "periodic") for axis in states]).T
-    mixing, lever, phase = (
-        random.normal(size=(dim, dim)),
-        random.uniform(0.5, 1.5, dim),
-        random.normal(size=4),
-    )
+    mixing, lever, phase = (random.normal(size=(dim, dim)), random.uniform(0.5, 1.5, dim), random.normal(size=4))
     noise, effort = random.uniform(0.2, 0.6, dim) * (random.random() < 0.55), random.uniform(0, 0.5)
     controls = [None, hk.Choices([-1, 1]), hk.Choices([-1, 0, 0.5]), hk.Box(-1, 1), hk.Box(-np.inf, np.inf)]
     controls = controls[random.integers(5)]
@@ -68,9 +60,7 @@ def random_problem(seed):
     )
 
 
-TOO_NEAR = pytest.mark.xfail(
-    strict=True, reason="the policy waits nearer a costly target than a step of `verify`"
-)
+TOO_NEAR = pytest.mark.xfail(strict=True, reason="the policy waits nearer a costly target than a step of `verify`")
 REFUSED = {}
 MORE = [pytest.param(seed, marks=[pytest.mark.slow, *[TOO_NEAR] * (seed == 32)]) for seed in range(4, 40)]
 

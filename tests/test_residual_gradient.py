@@ -23,11 +23,7 @@ def papers_gradient(problem, inputs, outputs, x):
     along = inputs[:, :-1] @ f
     mixed = (outputs * bell)[:, None] * (np.outer(along * (1 - 2 * sigma), extended) + np.append(f, 0))
     residual = value * log_gamma + slope @ f
-    return (
-        "interior",
-        residual * (by_input * log_gamma + mixed),
-        residual * (by_output * log_gamma + along * bell),
-    )
+    return ("interior", residual * (by_input * log_gamma + mixed), residual * (by_output * log_gamma + along * bell))
 
 
 def test_gradient_is_the_papers_update_rule():

@@ -32,10 +32,7 @@ def test_known_law(name):
     law = hk.gallery.get(name).exact_returns(x, regime)
     error, spread = distance(returns, x, law.ppf(LEVELS), regime=regime), law.std().mean()
     assert error < min(0.005, 3 * returns.report.error)
-    assert (
-        np.abs(returns.cvar(x, 0.05, regime=regime) - law.ppf(0.05 * LEVELS).mean(axis=0)).mean()
-        < 0.02 * spread
-    )
+    assert np.abs(returns.cvar(x, 0.05, regime=regime) - law.ppf(0.05 * LEVELS).mean(axis=0)).mean() < 0.02 * spread
     assert np.abs(returns.std(x, regime=regime) - law.std()).mean() < 0.005 * spread
     assert np.abs(returns.cdf(x, law.ppf(0.3), regime=regime) - 0.3).mean() < 0.005
     assert np.abs(returns.mean(x, regime=regime) - law.mean()).max() < 1e-3 * spread
@@ -54,9 +51,7 @@ def test_known_law(name):
     ],
 )
 def test_gallery_laws_give_the_published_quantiles(name, x, quantiles):
-    assert hk.gallery.get(name).exact_returns(x, 1).ppf([0.05, 0.5, 0.95]) == pytest.approx(
-        quantiles, abs=2e-6
-    )
+    assert hk.gallery.get(name).exact_returns(x, 1).ppf([0.05, 0.5, 0.95]) == pytest.approx(quantiles, abs=2e-6)
 
 
 def test_atom_keeps_its_mass():
@@ -73,9 +68,7 @@ def test_law_jumps_with_the_policy():
     left = returns.solution.policy(x) < 0
     wrong = np.abs(returns.std(x) - np.where(left, 0.3**x, np.sqrt(2) * 0.3 ** (1 - x))) > 2e-3
     assert left.any() and not left.all()
-    assert (
-        np.abs(returns.std(x)[:, None] - np.c_[0.3**x, np.sqrt(2) * 0.3 ** (1 - x)]).min(axis=1).max() < 2e-3
-    )
+    assert np.abs(returns.std(x)[:, None] - np.c_[0.3**x, np.sqrt(2) * 0.3 ** (1 - x)]).min(axis=1).max() < 2e-3
     assert wrong.sum() <= 6
 
 
@@ -94,18 +87,13 @@ def test_discrete_lottery_that_a_deadline_may_cut_off():
 
 
 def test_noise_of_size_zero_is_a_point_mass():
-    returns = hk.return_distribution(
-        hk.solve(solved("brownian-income").problem.replace(diffusion=0.0)), tol=0.01
-    )
+    returns = hk.return_distribution(hk.solve(solved("brownian-income").problem.replace(diffusion=0.0)), tol=0.01)
     assert returns.quantile(1, [0.01, 0.99]) == pytest.approx(1.1, abs=1e-4)
 
 
 def test_noise_that_comes_later_carries_paths_far_out():
     problem = solved("brownian-income").problem.replace(
-        drift=lambda x: -x,
-        diffusion=lambda x, t: 4 * jnp.exp(-((t - 2) ** 2) * 4),
-        horizon=4,
-        discount_rate=0,
+        drift=lambda x: -x, diffusion=lambda x, t: 4 * jnp.exp(-((t - 2) ** 2) * 4), horizon=4, discount_rate=0
     )
     t = np.linspace(0, 4, 2001)
     std = np.sqrt(np.trapezoid((4 * np.exp(-4 * (t - 2) ** 2) * (1 - np.exp(t - 4))) ** 2, t))
@@ -137,9 +125,7 @@ def test_certain_return_is_a_point_mass():
     returns, x = returns_of("three-peaks"), np.linspace(0, 1, 11)
     value = returns.solution.value(x)
     np.testing.assert_array_equal(returns.quantile(x, [[0.01], [0.99]]), [value, value])
-    np.testing.assert_array_equal(
-        [returns.std(x), returns.cdf(x, value - 1e-9), returns.cdf(x, value) - 1], 0
-    )
+    np.testing.assert_array_equal([returns.std(x), returns.cdf(x, value - 1e-9), returns.cdf(x, value) - 1], 0)
 
 
 def test_stopping_agrees_with_the_law_of_the_stopping_time():
@@ -150,14 +136,11 @@ def test_stopping_agrees_with_the_law_of_the_stopping_time():
 
 
 @pytest.mark.parametrize(
-    ("name", "x", "dt", "duration"),
-    [("dividends", [1.0], 0.02, 60), ("noisy-pendulum", [0.0, 0.0], 0.025, 15)],
+    ("name", "x", "dt", "duration"), [("dividends", [1.0], 0.02, 60), ("noisy-pendulum", [0.0, 0.0], 0.025, 15)]
 )
 def test_agrees_with_simulation(name, x, dt, duration):
     solution = solved(name)
-    paths = hk.simulate(
-        solution.problem, solution.policy, x, paths=20_000, dt=dt, duration=duration, record=False
-    )
+    paths = hk.simulate(solution.problem, solution.policy, x, paths=20_000, dt=dt, duration=duration, record=False)
     assert distance(returns_of(name), [x], np.quantile(paths.returns, LEVELS)) < 0.02
 
 
@@ -175,9 +158,7 @@ def test_cost_with_a_horizon_correlated_noise_and_a_given_policy():
     for t, left in ((0, 2), (1.3, 0.7)):
         law = stats.norm(0.2 * left + left**2 / 4 - 0.5, np.sqrt(aa * left**3 / 3 + ab * left**2 + bb * left))
         assert distance(returns, [[0.2, -0.5]], law.ppf(LEVELS), t=t) < 0.01
-        assert returns.cvar([0.2, -0.5], 0.05, t) == pytest.approx(
-            law.ppf(1 - 0.05 * LEVELS).mean(), abs=0.02
-        )
+        assert returns.cvar([0.2, -0.5], 0.05, t) == pytest.approx(law.ppf(1 - 0.05 * LEVELS).mean(), abs=0.02)
     assert returns.std([0.2, -0.5], t=2) == 0
 
 
@@ -202,9 +183,7 @@ def test_network_in_ten_dimensions():
     constant = 2 * np.trace(noise.T @ quadratic @ noise)
     solution = hk.Solution.from_function(case.problem, lambda x: x @ quadratic @ x + constant)
     returns, x = hk.return_distribution(solution), window_points(case.problem, 2)
-    paths = hk.simulate(
-        case.problem, lambda x: -quadratic @ x, x, paths=8000, dt=0.01, duration=14, record=False
-    )
+    paths = hk.simulate(case.problem, lambda x: -quadratic @ x, x, paths=8000, dt=0.01, duration=14, record=False)
     assert distance(returns, x, np.quantile(paths.returns, LEVELS[:, 0], axis=1)) < 0.05
     assert np.diff(returns.quantile(window_points(case.problem), LEVELS[::20]), axis=0).min() > 0
 
@@ -259,9 +238,7 @@ def test_file_and_figure(name, tmp_path):
 
 def test_files_of_version_1_still_open():
     folder = Path(__file__).parent / "files"
-    assert hk.load(folder / "on-off-returns-v1.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(
-        0.538469, abs=0.003
-    )
+    assert hk.load(folder / "on-off-returns-v1.nc").quantile(0.5, 0.5, regime=1) == pytest.approx(0.538469, abs=0.003)
     assert hk.load(folder / "point-mass-v1.nc").quantile(0.1, 0.3) == pytest.approx(0.5**0.1, abs=2e-3)
     both = hk.load(folder / "networks-v1.nc")
     assert both.solution.value([0.5, 0, 0, 0, 0]) == pytest.approx(0.6, abs=0.02)
@@ -305,9 +282,7 @@ def test_bad_input():
 def test_own_residual_is_small_and_that_of_another_problem_is_not(name):
     returns, problem = returns_of(name), solved(name).problem
     x = window_points(problem, 8)
-    other = hk.Solution(
-        problem.replace(discount_rate=1.5), returns.solution.representation, returns.solution.report
-    )
+    other = hk.Solution(problem.replace(discount_rate=1.5), returns.solution.representation, returns.solution.report)
     wrong = hk.ReturnDistribution(other, returns.law, returns.representation, returns.report)
     assert returns.residual(x).mean() < 0.3 * wrong.residual(x).mean()
     assert returns.residual(x, [[0.5], [0.7]]).shape == (2, 8)

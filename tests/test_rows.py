@@ -37,9 +37,7 @@ def model_and_mesh(graded, running=lambda x: jnp.cos(x[0]) + x[1], **more):
     )
     share = np.linspace(0, 1, 21)
     grading = Grading.of([share + 0.05 * np.sin(2 * np.pi * share), share**1.2]) if graded else None
-    return problem.model, TensorMesh(
-        problem.space, np.full((2, 1), 20), np.zeros((2, 2, 1), int), grading=grading
-    )
+    return problem.model, TensorMesh(problem.space, np.full((2, 1), 20), np.zeros((2, 2, 1), int), grading=grading)
 
 
 def upwind_system(graded, high_order, diffusion=((0.4, 0.2), (0.0, 0.3))):
@@ -47,12 +45,7 @@ def upwind_system(graded, high_order, diffusion=((0.4, 0.2), (0.0, 0.3))):
     upwind = UpwindOperator(model, mesh, scales(model), np.False_)
     smooth = np.tile((upwind.depth >= 2).all(axis=(0, 1)), (2, 1))
     process = upwind.stillest()
-    return (
-        upwind.system(process, smooth if high_order else None, np.zeros(mesh.size), 0.0),
-        process,
-        mesh,
-        smooth[0],
-    )
+    return (upwind.system(process, smooth if high_order else None, np.zeros(mesh.size), 0.0), process, mesh, smooth[0])
 
 
 @pytest.mark.parametrize("graded", [False, True])
@@ -62,9 +55,7 @@ def test_monotone_rows_are_a_discounted_chain_with_the_right_drift(graded):
     assert moves.min() > -1e-15
     assert 1 - moves.sum(axis=1) == pytest.approx(RATE * system.duration)
     for y, drift in zip(mesh.nodes(), process.drift, strict=True):
-        assert (RATE * y - system.matrix @ y / system.duration)[inner] == pytest.approx(
-            drift[inner], abs=1e-10
-        )
+        assert (RATE * y - system.matrix @ y / system.duration)[inner] == pytest.approx(drift[inner], abs=1e-10)
 
 
 @pytest.mark.parametrize("graded", [False, True])
@@ -73,9 +64,7 @@ def test_high_order_rows_are_exact_on_cubics_and_have_a_monotone_twin(graded):
     (x, y), (bx, by), c = mesh.nodes(), process.drift, process.covariance
     values = x**3 + x * y - y**2
     generated = bx * (3 * x**2 + y) + by * (x - 2 * y) + 3 * x * c[0, 0] + c[0, 1] - c[1, 1]
-    assert (RATE * values - system.matrix @ values / system.duration)[inner] == pytest.approx(
-        generated[inner]
-    )
+    assert (RATE * values - system.matrix @ values / system.duration)[inner] == pytest.approx(generated[inner])
     assert (np.eye(mesh.size) - system.matrix).min() < -1e-3
     assert (np.eye(mesh.size) - system.monotone).min() > -1e-15
 
@@ -97,12 +86,8 @@ def test_the_transposed_solve_is_the_adjoint(method):
     system = replace(upwind_system(graded=True, high_order=True)[0], method=method)
     starts = np.random.default_rng(0).random(len(system.rhs))
     values, converged = system.solve(system.rhs, 1e-11)
-    assert converged and values == pytest.approx(
-        np.linalg.solve(system.matrix.toarray(), system.rhs), abs=1e-7
-    )
-    assert system.solve_transposed(starts, 1e-11).values @ system.rhs == pytest.approx(
-        starts @ values, rel=1e-8
-    )
+    assert converged and values == pytest.approx(np.linalg.solve(system.matrix.toarray(), system.rhs), abs=1e-7)
+    assert system.solve_transposed(starts, 1e-11).values @ system.rhs == pytest.approx(starts @ values, rel=1e-8)
 
 
 def test_occupation_adds_up_to_the_discounted_lifetime():

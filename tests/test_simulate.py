@@ -115,9 +115,7 @@ def assert_mean(samples, expected, slack):
     assert samples.mean() == pytest.approx(expected, abs=4 * samples.std() / np.sqrt(samples.size) + slack)
 
 
-@pytest.mark.parametrize(
-    "region", [{"ends": "exit"}, {"ends": "open", "target": lambda x: 0.5 - jnp.abs(x[0] - 0.5)}]
-)
+@pytest.mark.parametrize("region", [{"ends": "exit"}, {"ends": "open", "target": lambda x: 0.5 - jnp.abs(x[0] - 0.5)}])
 def test_exits_between_long_steps_are_not_missed(region):
     """Looking only at the ends of these steps would give a mean time of 0.34."""
     paths = hk.simulate(
@@ -140,9 +138,7 @@ def test_reflection_is_exact_for_long_steps():
 
 def test_seed_fixes_the_paths_and_no_two_are_alike():
     problem = brownian("open", hk.Maximize(final=lambda x: x[0], horizon=1))
-    first, again, other = (
-        hk.simulate(problem, None, [0.5, 0.5], paths=300, seed=s).returns for s in (1, 1, 2)
-    )
+    first, again, other = (hk.simulate(problem, None, [0.5, 0.5], paths=300, seed=s).returns for s in (1, 1, 2))
     assert np.array_equal(first, again) and len(np.unique([first, other])) == 1200
 
 
@@ -162,14 +158,13 @@ def test_a_growing_payoff_is_followed_until_it_fades():
 
 
 def test_a_thin_obstacle_is_not_stepped_over():
-    assert hk.simulate(
-        walker("open", obstacle=lambda x: jnp.abs(x[0] - 0.6123) - 1e-5), 1, 0.0, dt=0.1
-    ).ended_by == ["obstacle"]
+    assert hk.simulate(walker("open", obstacle=lambda x: jnp.abs(x[0] - 0.6123) - 1e-5), 1, 0.0, dt=0.1).ended_by == [
+        "obstacle"
+    ]
 
 
 @pytest.mark.parametrize(
-    ("controls", "asked", "applied"),
-    [(hk.Box([-1, -1], [1, 2]), [5, 5], [1, 2]), (hk.Ball(1, 2), [3, 4], [0.6, 0.8])],
+    ("controls", "asked", "applied"), [(hk.Box([-1, -1], [1, 2]), [5, 5], [1, 2]), (hk.Ball(1, 2), [3, 4], [0.6, 0.8])]
 )
 def test_a_policy_is_held_to_the_control_set(controls, asked, applied):
     problem = hk.Problem(

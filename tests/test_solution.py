@@ -87,9 +87,7 @@ def test_a_wrong_candidate_has_a_residual_and_the_right_one_has_none():
     assert right.residual([0.05, 0.15]) == pytest.approx(0, abs=1e-12)
     assert right.policy(0.1) == -1
     assert hk.simulate(problem, right.policy, 0.1).returns == pytest.approx([0.5**0.1])
-    assert hk.Solution.from_function(problem, lambda x: x[0]).residual(0.2) == pytest.approx(
-        1 - 0.2 * np.log(2)
-    )
+    assert hk.Solution.from_function(problem, lambda x: x[0]).residual(0.2) == pytest.approx(1 - 0.2 * np.log(2))
 
 
 def test_dataset_has_named_axes(fuller):
@@ -180,10 +178,7 @@ class TestFiles:
 
     @pytest.mark.parametrize(
         ("cause", "raised"),
-        [
-            (OSError(28, "No space left"), hk.ProblemError),
-            (KeyboardInterrupt("No space left"), KeyboardInterrupt),
-        ],
+        [(OSError(28, "No space left"), hk.ProblemError), (KeyboardInterrupt("No space left"), KeyboardInterrupt)],
     )
     def test_failed_save_leaves_the_earlier_file(self, fuller, path, monkeypatch, cause, raised):
         def fail(dataset, target, **_):
@@ -234,8 +229,7 @@ class TestFiles:
         assert loaded.residual(0.25) == pytest.approx(0, abs=1e-3)
 
     @pytest.mark.parametrize(
-        ("name", "x", "value", "control"),
-        [("three-peaks", 0.1, 0.933, -1), ("merton", 1, -467.5, [0.04625, 0.75])],
+        ("name", "x", "value", "control"), [("three-peaks", 0.1, 0.933, -1), ("merton", 1, -467.5, [0.04625, 0.75])]
     )
     def test_files_of_version_1_still_open(self, name, x, value, control):
         for problem in (None, hk.gallery.get(name).problem):

@@ -18,9 +18,7 @@ def law(states, **motion):
 def test_law_reaches_past_the_window():
     found, x = law([hk.Axis("x", -0.5, 1)], drift=lambda x: -x, diffusion=1.0), np.linspace(-0.5, 1, 7)
     assert found.density(x) == pytest.approx(stats.norm.pdf(x, 0, np.sqrt(0.5)), rel=1e-3)
-    assert found.expect(lambda x: jnp.array([x[0], x[0] ** 2, x[0] ** 4])) == pytest.approx(
-        [0, 0.5, 0.75], abs=1e-3
-    )
+    assert found.expect(lambda x: jnp.array([x[0], x[0] ** 2, x[0] ** 4])) == pytest.approx([0, 0.5, 0.75], abs=1e-3)
 
 
 def test_density_on_a_log_axis_is_per_unit_of_the_state():
@@ -35,14 +33,10 @@ def test_walls_and_regimes():
 
 
 def test_oscillator_with_noise_on_the_speed_alone():
-    found = law(
-        [hk.Axis("x", -2, 2), hk.Axis("v", -2, 2)], drift=lambda x: (x[1], -x[0] - x[1]), diffusion=(0, 1)
-    )
+    found = law([hk.Axis("x", -2, 2), hk.Axis("v", -2, 2)], drift=lambda x: (x[1], -x[0] - x[1]), diffusion=(0, 1))
     covariance = linalg.solve_continuous_lyapunov([[0, 1], [-1, -1]], -np.diag([0, 1]))
     assert found.expect(lambda x: jnp.outer(x, x)) == pytest.approx(covariance, abs=0.005)
-    assert found.density([0.3, 0]) == pytest.approx(
-        stats.multivariate_normal(cov=covariance).pdf([0.3, 0]), rel=0.01
-    )
+    assert found.density([0.3, 0]) == pytest.approx(stats.multivariate_normal(cov=covariance).pdf([0.3, 0]), rel=0.01)
 
 
 def test_law_that_loses_some_paths_is_refused():
@@ -121,9 +115,7 @@ def test_several_laws_in_a_plane(motion):
 
 def test_a_moment_is_infinite_just_where_the_tails_say_so():
     """The law is inverse gamma with shape 3.5 and scale 2.5."""
-    found = law(
-        [hk.Axis("x", 0.1, 5, scale="log")], drift=lambda x: 1 - x, diffusion=lambda x: np.sqrt(0.8) * x
-    )
+    found = law([hk.Axis("x", 0.1, 5, scale="log")], drift=lambda x: 1 - x, diffusion=lambda x: np.sqrt(0.8) * x)
     moments = found.expect(lambda x: jnp.array([1, 1, 1, 1, -1]) * x ** jnp.array([1, 2, 3, 4, 5]))
     assert moments[:3] == pytest.approx([1, 2.5 / 1.5, 2.5**2 / 0.75], rel=5e-3)
     assert moments[3:].tolist() == [np.inf, -np.inf]

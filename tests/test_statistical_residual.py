@@ -68,9 +68,7 @@ def test_time_costs_and_a_policy():
     def statistics(x, t):
         return x[0] + (0.3 + 0.09) * (1 - t), 0.5 * jnp.sqrt(1 - t)
 
-    right, wrong = (
-        hk.statistical_residual(problem, u, statistics, normal, X, Z, t=0.4).total for u in (0.3, 0.6)
-    )
+    right, wrong = (hk.statistical_residual(problem, u, statistics, normal, X, Z, t=0.4).total for u in (0.3, 0.6))
     assert np.abs(right).max() < 1e-12
     assert np.abs(wrong).max() > 0.1
 
@@ -80,15 +78,9 @@ def test_residual_vanishes_as_the_statistics_multiply(strategy):
     def size(n):
         support = np.linspace(-1, 3, n)
         if strategy == "quantile":
-            parts = (
-                lambda x: x + 0.1 + STD * stats.norm.ppf((np.arange(n) + 0.5) / n),
-                hk.quantile_imputation(),
-            )
+            parts = (lambda x: x + 0.1 + STD * stats.norm.ppf((np.arange(n) + 0.5) / n), hk.quantile_imputation())
         else:
-            parts = (
-                lambda x: jax.nn.softmax(-4 * (support - x - 0.1) ** 2),
-                hk.categorical_imputation(support),
-            )
+            parts = (lambda x: jax.nn.softmax(-4 * (support - x - 0.1) ** 2), hk.categorical_imputation(support))
         found = hk.statistical_residual(INCOME, None, *parts, X, Z)
         assert strategy == "quantile" or np.abs(found.statistical).max() < 1e-12
         return np.abs(found.total).mean()

@@ -27,9 +27,7 @@ def call_price(x, left=1.0):
 
 def call(scale="log"):
     objective = hk.Maximize(final=lambda x: jnp.maximum(x[0] - 100, 0), horizon=1, discount_rate=0.05)
-    return on_line(
-        50, 200, scale=scale, drift=lambda x: 0.05 * x, diffusion=lambda x: 0.3 * x, objective=objective
-    )
+    return on_line(50, 200, scale=scale, drift=lambda x: 0.05 * x, diffusion=lambda x: 0.3 * x, objective=objective)
 
 
 def regulator(unit=1.0):
@@ -58,22 +56,13 @@ LINES = {
     ),
     "chance to exit on the right": (
         lambda: on_line(
-            0,
-            1,
-            "exit",
-            drift=1.0,
-            diffusion=1.0,
-            objective=hk.Maximize(exit=lambda x: x[0], discount_rate=0),
+            0, 1, "exit", drift=1.0, diffusion=1.0, objective=hk.Maximize(exit=lambda x: x[0], discount_rate=0)
         ),
         lambda x: np.expm1(-2 * x) / np.expm1(-2),
     ),
     "reflected noise": (
         lambda: on_line(
-            0,
-            np.pi,
-            "reflect",
-            diffusion=1.0,
-            objective=hk.Maximize(running=lambda x: jnp.cos(x[0]), discount_rate=1),
+            0, np.pi, "reflect", diffusion=1.0, objective=hk.Maximize(running=lambda x: jnp.cos(x[0]), discount_rate=1)
         ),
         lambda x: np.cos(x) / 1.5,
     ),
@@ -122,8 +111,7 @@ LINES = {
             objective=hk.Maximize(running=lambda x, u: x[0] * u - 5 * (u**2 - 1) ** 2, discount_rate=1),
         ),
         lambda x: np.max(
-            [x * u - 5 * (u**2 - 1) ** 2 for u in np.outer([-1, 1], np.linspace(0.99, 1.03, 401)).ravel()],
-            axis=0,
+            [x * u - 5 * (u**2 - 1) ** 2 for u in np.outer([-1, 1], np.linspace(0.99, 1.03, 401)).ravel()], axis=0
         ),
     ),
     "controlled volatility": (
@@ -171,12 +159,7 @@ LINES = {
     ),
     "a rare escape": (
         lambda: on_line(
-            -1,
-            1,
-            "exit",
-            drift=lambda x: -x,
-            diffusion=0.3,
-            objective=hk.Minimize(running=1, discount_rate=0),
+            -1, 1, "exit", drift=lambda x: -x, diffusion=0.3, objective=hk.Minimize(running=1, discount_rate=0)
         ),
         np.vectorize(
             lambda x: (
@@ -366,14 +349,10 @@ def test_exit_time_from_a_disc_is_of_second_order():
     assert_earns(fine, [0.5, 0.5], dt=0.005, slack=0.003)
 
 
-@pytest.mark.parametrize(
-    "noise", [[[0.5], [-0.37]], [[0.5, 0], [0.9, 0.2]]], ids=["rank one", "strongly correlated"]
-)
+@pytest.mark.parametrize("noise", [[[0.5], [-0.37]], [[0.5, 0], [0.9, 0.2]]], ids=["rank one", "strongly correlated"])
 def test_correlated_noise_across_a_kink(noise):
     problem = hk.Problem(
-        states=square(),
-        diffusion=noise,
-        objective=hk.Maximize(running=lambda x: jnp.abs(x[0] - x[1]), discount_rate=2),
+        states=square(), diffusion=noise, objective=hk.Maximize(running=lambda x: jnp.abs(x[0] - x[1]), discount_rate=2)
     )
     length = np.linalg.norm(np.subtract(*noise)) / 2
 
@@ -400,16 +379,12 @@ def test_steering_in_a_ball_with_noise():
     )
     solution = hk.solve(problem, hk.Grid(points=33))
     assert_accurate(solution, lambda x: np.einsum("ni,ij,nj->n", x, slope / 2, x))
-    assert solution.policy([0.5, -0.2]) == pytest.approx(
-        -0.7 * np.array([0.8, 0.1]) / np.hypot(0.8, 0.1), abs=0.007
-    )
+    assert solution.policy([0.5, -0.2]) == pytest.approx(-0.7 * np.array([0.8, 0.1]) / np.hypot(0.8, 0.1), abs=0.007)
 
 
 def test_bang_bang_box_is_solved_like_its_corners():
     case = hk.gallery.get("double-integrator")
-    assert_accurate(
-        hk.solve(case.problem.replace(controls=hk.Box(-1, 1)), hk.Grid(points=129)), case.exact_value, 2e-3
-    )
+    assert_accurate(hk.solve(case.problem.replace(controls=hk.Box(-1, 1)), hk.Grid(points=129)), case.exact_value, 2e-3)
 
 
 def test_constraint_with_inertia_and_a_smooth_cost():
@@ -487,10 +462,7 @@ def test_target_that_appears_late():
 def test_noisy_path_is_paid_inside_the_target():
     objective = hk.Maximize(exit=lambda x: jnp.abs(x[0]) <= 0.2, discount_rate=0)
     assert_earns(
-        hk.solve(
-            on_line(0, 1, "exit", diffusion=1.0, target=lambda x: x[0] ** 2 - 0.04, objective=objective)
-        ),
-        0.6,
+        hk.solve(on_line(0, 1, "exit", diffusion=1.0, target=lambda x: x[0] ** 2 - 0.04, objective=objective)), 0.6
     )
 
 
@@ -504,10 +476,7 @@ def test_closed_form_candidate_has_no_residual():
 ILL_POSED = [
     (lambda: investor(0.04), "no finite value"),
     (lambda: call().replace(horizon=None, final=None, running=lambda x: x[0]), "no finite value"),
-    (
-        lambda: regulator().replace(controls=hk.Box(0, 1), running=lambda x, u: -1 / u),
-        "Hamiltonian is unbounded",
-    ),
+    (lambda: regulator().replace(controls=hk.Box(0, 1), running=lambda x, u: -1 / u), "Hamiltonian is unbounded"),
     (
         lambda: regulator().replace(
             controls=hk.Box(0, 1), regimes=lambda x, u: (u - 0.01) * jnp.array([[-1, 1], [1, -1]])
@@ -516,26 +485,16 @@ ILL_POSED = [
     ),
     (
         lambda: on_line(
-            0,
-            1,
-            "constrain",
-            drift=lambda x: (x - 0.5) * (1 - x),
-            objective=hk.Maximize(running=1, horizon=0.1),
+            0, 1, "constrain", drift=lambda x: (x - 0.5) * (1 - x), objective=hk.Maximize(running=1, horizon=0.1)
         ),
         "cannot tell how far",
     ),
     (lambda: regulator().replace(running=lambda x: x[0] ** 2), "Hamiltonian is unbounded"),
     (lambda: regulator().replace(running=lambda x, u: -(u**2)), "Hamiltonian is unbounded"),
-    (
-        lambda: hk.gallery.get("dividends").problem.replace(controls=hk.Box(0, np.inf)),
-        "Hamiltonian is unbounded",
-    ),
+    (lambda: hk.gallery.get("dividends").problem.replace(controls=hk.Box(0, np.inf)), "Hamiltonian is unbounded"),
     (lambda: regulator().replace(states=[hk.Axis("x", -1, 1, "constrain")]), "breaks a constraint"),
     (lambda: regulator().replace(discount_rate=0), "no finite value"),
-    (
-        lambda: call().replace(horizon=None, final=None, running=lambda x: x[0] ** 2),
-        "gain faster than the discount",
-    ),
+    (lambda: call().replace(horizon=None, final=None, running=lambda x: x[0] ** 2), "gain faster than the discount"),
     (lambda: regulator().replace(regimes=[[-1, 2], [1, -1]]), "no generator.*row 0"),
     (lambda: regulator().replace(regimes=[[1, -1], [1, -1]]), "no generator"),
     (lambda: regulator().replace(regimes=[1, -1]), "square matrix"),

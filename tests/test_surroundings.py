@@ -161,9 +161,7 @@ def test_kernels_compile_where_nothing_can_be_written(monkeypatch):
     ],
 )
 def test_a_containers_memory_limit_is_read(tmp_path, membership, limits):
-    for name, text in (
-        {f"sys/fs/cgroup/{k}": v for k, v in limits.items()} | {"proc/self/cgroup": membership}
-    ).items():
+    for name, text in ({f"sys/fs/cgroup/{k}": v for k, v in limits.items()} | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert list(memory.container_limits(tmp_path)) == [3000]

@@ -60,9 +60,7 @@ def test_only_the_stable_riccati_root_passes(root, offset, true):
         objective=hk.Minimize(running=lambda x, u: x[0] ** 2 + u**2, discount_rate=1),
         params={"quadratic": quadratic, "offset": offset},
     )
-    verdict = verdict_on(
-        problem, lambda x, params: params["quadratic"] * (x[0] ** 2 + 0.09) + params["offset"]
-    )
+    verdict = verdict_on(problem, lambda x, params: params["quadratic"] * (x[0] ** 2 + 0.09) + params["offset"])
     assert verdict.ok == true
     if offset:
         assert verdict.gap == pytest.approx(offset / quadratic, rel=0.05)
@@ -74,9 +72,7 @@ def test_spike_does_not_hide_the_gaps_behind_its_range():
 
 
 def test_false_claim_of_infeasibility_is_rejected():
-    verdict = verdict_on(
-        hk.gallery.get("three-peaks").problem, lambda x: jnp.where(x < 0.1, 0.5**x, -jnp.inf)
-    )
+    verdict = verdict_on(hk.gallery.get("three-peaks").problem, lambda x: jnp.where(x < 0.1, 0.5**x, -jnp.inf))
     assert not verdict.ok
     assert "some plan is feasible" in str(verdict)
 
@@ -90,9 +86,7 @@ def test_probes_pass_through_no_thin_wall_and_are_paid_inside_the_target():
         target=lambda x: 0.64 - x**2,
         objective=hk.Maximize(exit=lambda x: jnp.where(x >= 0.8, 1, 0.1), discount_rate=1),
     )
-    exact = verdict_on(
-        problem, lambda x: jnp.where(x < 0.5, 0.1 * jnp.exp(-x), jnp.exp(jnp.minimum(x - 0.8, 0)))
-    )
+    exact = verdict_on(problem, lambda x: jnp.where(x < 0.5, 0.1 * jnp.exp(-x), jnp.exp(jnp.minimum(x - 0.8, 0))))
     assert exact.gap < 0.002
 
 
@@ -113,9 +107,7 @@ def test_cube_passes_and_its_reciprocal_does_not():
     problem = hk.gallery.get("cube-exit", dim=12).problem
     for sign in (1, -1):
         variant = problem.replace(params=sign)
-        assert verdict_on(variant, lambda x, params: jnp.exp(params * (jnp.abs(x).max() - 1))).ok == (
-            sign == 1
-        )
+        assert verdict_on(variant, lambda x, params: jnp.exp(params * (jnp.abs(x).max() - 1))).ok == (sign == 1)
 
 
 def test_endless_gain_is_noticed():

@@ -61,22 +61,15 @@ def solve(
     model: Annotated[str, typer.Argument(help="A gallery name, or model.py[:name].")],
     out: Annotated[Path, typer.Option(help="The folder for the solution and its figures.")] = Path("results"),
     solver: Annotated[
-        str | None,
-        typer.Option(help="grid, neural or residual-gradient. By default grid, and neural above 4 states."),
+        str | None, typer.Option(help="grid, neural or residual-gradient. By default grid, and neural above 4 states.")
     ] = None,
-    dim: Annotated[
-        int | None, typer.Option(help="The number of states, for a gallery case that takes any.")
-    ] = None,
+    dim: Annotated[int | None, typer.Option(help="The number of states, for a gallery case that takes any.")] = None,
     tol: Annotated[float | None, typer.Option(help="The largest estimated error to accept.")] = None,
     points: Annotated[int | None, typer.Option(help="For grid: the nodes on each axis.")] = None,
     seed: Annotated[int | None, typer.Option(help="For a network: the random seed.")] = None,
     seconds: Annotated[float | None, typer.Option(help="For neural: the time budget.")] = None,
-    checkpoint: Annotated[
-        Path | None, typer.Option(help="For neural: a file to keep and resume training.")
-    ] = None,
-    returns: Annotated[
-        bool, typer.Option("--returns", help="Also find the distribution of the return.")
-    ] = False,
+    checkpoint: Annotated[Path | None, typer.Option(help="For neural: a file to keep and resume training.")] = None,
+    returns: Annotated[bool, typer.Option("--returns", help="Also find the distribution of the return.")] = False,
     figures: Annotated[bool, typer.Option(help="Whether to draw figures.")] = True,
 ) -> None:
     """Solve a problem, print the report, and write the solution and its figures."""
@@ -114,9 +107,7 @@ def reproduce(
             raise unknown_word("The paper", paper, PAPERS)
         _make_folder(out / paper)
         with showing_progress(f"Reproducing {paper}"):
-            tables, written = importlib.import_module(f"hjbkit.papers.{paper}").reproduce(
-                out / paper, seeds, effort
-            )
+            tables, written = importlib.import_module(f"hjbkit.papers.{paper}").reproduce(out / paper, seeds, effort)
         print(tables, *(f"wrote {path}" for path in written), sep="\n")
 
 
@@ -124,9 +115,7 @@ def _solver(word: str | None, problem: hk.Problem, settings: dict[str, Any]) -> 
     kind: Any = getattr(hk, SOLVERS[word]) if word else default_solver(problem)
     given = {name: value for name, value in settings.items() if value is not None}
     for name in given.keys() - {field.name for field in dataclasses.fields(kind)}:
-        raise ProblemError(
-            f"--{name} is no setting of the solver {kind.__name__}. Leave it out, or change --solver."
-        )
+        raise ProblemError(f"--{name} is no setting of the solver {kind.__name__}. Leave it out, or change --solver.")
     return kind(**given)
 
 
@@ -134,9 +123,7 @@ def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ProblemError(
-            f"Cannot make the folder {folder}: {error.strerror}. Choose another --out."
-        ) from error
+        raise ProblemError(f"Cannot make the folder {folder}: {error.strerror}. Choose another --out.") from error
 
 
 def _draw(solution: hk.Solution, out: Path, name: str) -> list[Path]:

@@ -15,7 +15,8 @@ def find_problem(model: str, dim: int | None) -> tuple[str, hk.Problem]:
     """A name for the results, and the problem, from a gallery name or `model.py[:name]`."""
     file, colon, name = model.rpartition(":")
     if not (colon and name.isidentifier()):
-        file, name = model, ""
+        file = model
+        name = ""
     path = Path(file).expanduser()
     if model in gallery.names() or not (path.suffix or path.is_file() or len(path.parts) > 1):
         return model, gallery.get(model, **({} if dim is None else {"dim": dim})).problem
@@ -36,11 +37,7 @@ def find_problem(model: str, dim: int | None) -> tuple[str, hk.Problem]:
 
 def _choose(variables: dict[str, Any], name: str) -> hk.Problem:
     problems = {key: value for key, value in variables.items() if isinstance(value, hk.Problem)}
-    offer = (
-        f"Its problems are: {', '.join(problems)}."
-        if problems
-        else "Assign an hk.Problem(...) at its top level."
-    )
+    offer = f"Its problems are: {', '.join(problems)}." if problems else "Assign an hk.Problem(...) at its top level."
     if name:
         chosen = variables.get(name)
         chosen = chosen() if callable(chosen) else chosen
@@ -49,8 +46,6 @@ def _choose(variables: dict[str, Any], name: str) -> hk.Problem:
         return chosen
     if len(set(problems.values())) != 1:
         raise ProblemError(
-            f"Name one problem, as in model.py:name. {offer}"
-            if problems
-            else f"It defines no problem. {offer}"
+            f"Name one problem, as in model.py:name. {offer}" if problems else f"It defines no problem. {offer}"
         )
     return next(iter(problems.values()))

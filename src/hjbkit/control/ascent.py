@@ -26,11 +26,7 @@ class _Climb(NamedTuple):
 
 
 def ascend(
-    function: Callable[[Array], Array],
-    low: Array,
-    high: Array,
-    in_ball: bool,
-    project: Callable[[Array], Array],
+    function: Callable[[Array], Array], low: Array, high: Array, in_ball: bool, project: Callable[[Array], Array]
 ) -> Array:
     """The best point (m, lanes) of the box, or of the ball inscribed in it."""
 
@@ -61,13 +57,9 @@ def ascend(
         round_, climb = state
         pull, edge = unblocked(climb.point, climb.slope)
         pulls = jnp.stack([pull, pressed(climb.point, climb.slope) * climb.point] if in_ball else [pull])
-        (move, *others), stiffness = _newton_step(
-            lambda point: evaluate(point)[1], climb.point, pulls, edge + 1e-300
-        )
+        (move, *others), stiffness = _newton_step(lambda point: evaluate(point)[1], climb.point, pulls, edge + 1e-300)
         for outward in others:  # a move along the sphere
-            move -= (
-                outward * jnp.sum(move * pulls[1], axis=0) / (jnp.sum(outward * pulls[1], axis=0) + 1e-300)
-            )
+            move -= outward * jnp.sum(move * pulls[1], axis=0) / (jnp.sum(outward * pulls[1], axis=0) + 1e-300)
         move *= climb.damping
         point = allowed(climb.point + move)
         value, slope = evaluate(point)
@@ -75,9 +67,7 @@ def ascend(
         gained = climb.gained + jnp.where(better, value - climb.value, 0)
         new_pull, new_edge = unblocked(point, slope)
         prospect = jnp.where(
-            better,
-            jnp.sum(new_pull**2 / (stiffness + new_edge + 1e-300), axis=0),
-            jnp.sum(pull * move, axis=0),
+            better, jnp.sum(new_pull**2 / (stiffness + new_edge + 1e-300), axis=0), jnp.sum(pull * move, axis=0)
         )
         going = ~(prospect <= PRECISION * gained + 1e-14 * jnp.abs(climb.value)) & (climb.damping > 1e-12)
         moved = _Climb(point, value, slope, jnp.minimum(4 * climb.damping, 1), gained, going)
@@ -99,19 +89,17 @@ def ascend(
     value, slope = evaluate(start)
     first = _Climb(start, value, slope, jnp.ones_like(value), jnp.zeros_like(value), value > -jnp.inf)
     return jax.lax.while_loop(
-        lambda state: state[1].going.any() & (state[0] < MOST_ROUNDS),
-        newton,
-        (jnp.zeros((), jnp.int32), first),
+        lambda state: state[1].going.any() & (state[0] < MOST_ROUNDS), newton, (jnp.zeros((), jnp.int32), first)
     )[1].point
 
 
-def _newton_step(
-    slope: Callable[[Array], Array], point: Array, pulls: Array, edge: Array
-) -> tuple[Array, Array]:
+def _newton_step(slope: Callable[[Array], Array], point: Array, pulls: Array, edge: Array) -> tuple[Array, Array]:
     """The step for each pull, and the size of the Hessian's diagonal. Two products show if that is all of it."""
-    size, bend = len(point), jax.linearize(slope, point)[1]
+    size = len(point)
+    bend = jax.linearize(slope, point)[1]
     uneven = np.sqrt(np.arange(2.0, size + 2))[:, None]
-    rows, others = bend(jnp.ones_like(point)), bend(uneven * jnp.ones_like(point)) / uneven
+    rows = bend(jnp.ones_like(point))
+    others = bend(uneven * jnp.ones_like(point)) / uneven
 
     def separately(diagonal: Array) -> tuple[Array, Array]:
         return pulls / (jnp.abs(diagonal) + edge), jnp.abs(diagonal)
@@ -125,6 +113,4 @@ def _newton_step(
         move = jax.scipy.linalg.cho_solve((factor, True), pulls.T).T
         return jnp.where(jnp.isfinite(move).all(axis=(0, 1)), move, fallback), diagonal
 
-    return jax.lax.cond(
-        jnp.any(jnp.abs(rows - others) > 1e-6 * jnp.abs(rows)), together, lambda: separately(rows)
-    )
+    return jax.lax.cond(jnp.any(jnp.abs(rows - others) > 1e-6 * jnp.abs(rows)), together, lambda: separately(rows))

@@ -35,11 +35,7 @@ class _Hill(NamedTuple):
 
 
 def search_box(
-    function: Callable[[Array], Array],
-    low: Array,
-    high: Array,
-    extremity: Array,
-    project: Callable[[Array], Array],
+    function: Callable[[Array], Array], low: Array, high: Array, extremity: Array, project: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
     """The best point (m, lanes), and the lanes in which the function rises without end.
 
@@ -61,7 +57,10 @@ def search_box(
     def scan(turn: Array, found: tuple[_Hill, _Hill]) -> tuple[_Hill, _Hill]:
         search, rival = found
         sweep, axis = jnp.divmod(turn, len(low))
-        lowest, highest, origin, here = low[axis], high[axis], anchor[axis], search.point[axis]
+        lowest = low[axis]
+        highest = high[axis]
+        origin = anchor[axis]
+        here = search.point[axis]
         unbounded = origin + _stretched(
             jnp.where(inward[axis] == 0, _LINE[:, None], inward[axis] * _HALF_LINE[:, None]), extremity
         )
@@ -73,7 +72,8 @@ def search_box(
 
     search = _Hill(project(start), jnp.full(low.shape[-1], -jnp.inf), jnp.ones_like(start))
     hills = jax.lax.fori_loop(0, 2 * len(low), scan, (search, search))
-    low, high = jnp.maximum(low, anchor - runaway), jnp.minimum(high, anchor + runaway)
+    low = jnp.maximum(low, anchor - runaway)
+    high = jnp.minimum(high, anchor + runaway)
 
     def refine(state: tuple[_Hill, Array, Array]) -> tuple[_Hill, Array, Array]:
         search, going, round_ = state
@@ -109,23 +109,19 @@ def _scan(evaluate: Evaluate, search: _Hill, axis: Array, line: Array) -> tuple[
     along = (np.arange(len(search.point)) == axis)[:, None]
     points, values = evaluate(jnp.where(along, line[:, None], search.point))
     # Hills are ranked by the top of a parabola through three points, if it is near the middle one.
-    before, middle, after = values[:-2], values[1:-1], values[2:]
-    left, right = line[1:-1] - line[:-2], line[2:] - line[1:-1]
+    before = values[:-2]
+    middle = values[1:-1]
+    after = values[2:]
+    left = line[1:-1] - line[:-2]
+    right = line[2:] - line[1:-1]
     even = (middle > before) & (middle > after) & (jnp.abs(left - right) < 0.01 * jnp.abs(left))
-    rise = jnp.where(
-        even & (before + after > -jnp.inf), (after - before) ** 2 / (8 * (2 * middle - before - after)), 0
-    )
+    rise = jnp.where(even & (before + after > -jnp.inf), (after - before) ** 2 / (8 * (2 * middle - before - after)), 0)
     ranks = values + jnp.pad(rise, ((1, 1), (0, 0)))
 
     def hill(index: Array) -> _Hill:
         point = _pick(points, index)
-        gap = (
-            jnp.abs(_pick(line, jnp.minimum(index + 1, SCAN - 1)) - _pick(line, jnp.maximum(index - 1, 0)))
-            / 3
-        )
-        gap = jnp.where(
-            point[axis] == _pick(line, index), gap, jnp.minimum(gap, jnp.abs(point[axis]) + 1e-6 * gap)
-        )
+        gap = jnp.abs(_pick(line, jnp.minimum(index + 1, SCAN - 1)) - _pick(line, jnp.maximum(index - 1, 0))) / 3
+        gap = jnp.where(point[axis] == _pick(line, index), gap, jnp.minimum(gap, jnp.abs(point[axis]) + 1e-6 * gap))
         return _Hill(point, _pick(values, index), jnp.where(along, gap, search.radius))
 
     best = hill(first_largest(ranks))
@@ -133,9 +129,7 @@ def _scan(evaluate: Evaluate, search: _Hill, axis: Array, line: Array) -> tuple[
     best = select(ranks.max(axis=0) > search.value, best, kept)
     walled = jnp.pad(values, ((1, 1), (0, 0)), constant_values=-jnp.inf)
     higher = values - 1e-9 * jnp.abs(values) > jnp.maximum(walled[:-2], walled[2:])
-    others = jnp.where(
-        higher & (jnp.abs(line - best.point[axis]) > 1.5 * jnp.abs(line[1] - line[0])), ranks, -jnp.inf
-    )
+    others = jnp.where(higher & (jnp.abs(line - best.point[axis]) > 1.5 * jnp.abs(line[1] - line[0])), ranks, -jnp.inf)
     second = hill(first_largest(others))
     return best, second._replace(value=jnp.where(others.max(axis=0) > -jnp.inf, second.value, -jnp.inf))
 
@@ -144,12 +138,15 @@ def _refine(evaluate: Evaluate, search: _Hill, low: Array, high: Array) -> tuple
     """One round of the local search, and whether another is worth it."""
     point, value, radius = search
     size = len(point)
-    up, down = jnp.minimum(radius, high - point), jnp.minimum(radius, point - low)
-    units, pairs = np.eye(size)[..., None], list(itertools.combinations(range(size), 2))
+    up = jnp.minimum(radius, high - point)
+    down = jnp.minimum(radius, point - low)
+    units = np.eye(size)[..., None]
+    pairs = list(itertools.combinations(range(size), 2))
     moves = jnp.stack([*(units * up), *(-units * down), *((units[i] + units[j]) * up for i, j in pairs)])
     points, values = evaluate(jnp.clip(point + moves, low, high))
     rises = values - value
-    rise_up, rise_down = rises[:size], rises[size : 2 * size]
+    rise_up = rises[:size]
+    rise_down = rises[size : 2 * size]
 
     curvature = 2 * (rise_up / up + rise_down / down) / (up + down)
     free = (curvature < 0) & (rise_up + rise_down > -jnp.inf)
@@ -161,14 +158,13 @@ def _refine(evaluate: Evaluate, search: _Hill, low: Array, high: Array) -> tuple
         hessian[i][j] = hessian[j][i] = jnp.where(free[i] & free[j], jnp.clip(mixed, -limit, limit), 0)
     step = jnp.nan_to_num(-_solve(hessian, list(slope)))
     step = (
-        jnp.clip(
-            point + step / jnp.maximum(1, jnp.max(jnp.abs(step) / (8 * radius + 1e-300), axis=0)), low, high
-        )
+        jnp.clip(point + step / jnp.maximum(1, jnp.max(jnp.abs(step) / (8 * radius + 1e-300), axis=0)), low, high)
         - point
     )
     newton, newton_value = evaluate(jnp.clip(point + step, low, high)[None])
 
-    points, values = jnp.concatenate([newton, points]), jnp.concatenate([newton_value, values])
+    points = jnp.concatenate([newton, points])
+    values = jnp.concatenate([newton_value, values])
     best = first_largest(values)
     gain = _pick(values, best) - value
     moved = jnp.where(gain > 0, _pick(points, best), point)

@@ -11,16 +11,7 @@ lazy from jaxtyping import Float
 
 from hjbkit.control.ascent import ascend
 from hjbkit.control.search import search_box
-from hjbkit.runtime.arrays import (
-    Array,
-    Controls,
-    Flags,
-    Reals,
-    first_largest,
-    namespace,
-    spread_points,
-    total,
-)
+from hjbkit.runtime.arrays import Array, Controls, Flags, Reals, first_largest, namespace, spread_points, total
 
 FEW_CONTROLS = 4
 """Up to this many continuous controls are searched globally, and more by Newton's method."""
@@ -84,9 +75,7 @@ class FiniteSet:
         )
         return jnp.where(jnp.isfinite(u) & nearest.feasible, nearest.control, u)
 
-    def maximise(
-        self, score: Score, lanes: int, violation: Score | None = None, reach: Reals = 0.0
-    ) -> Maximum:
+    def maximise(self, score: Score, lanes: int, violation: Score | None = None, reach: Reals = 0.0) -> Maximum:
         """Where no choice is feasible, the one that comes nearest to it wins."""
         trials = self.sample(lanes)
         rank = _ranking(score, violation)
@@ -110,9 +99,7 @@ class _ContinuousSet:
     """It is searched through the points of a box, which `box` gives and `control_at` turns into controls."""
 
     shares: Float[Array, "m count"]  # of the box's sides, at which the samples lie
-    concave: bool = field(
-        metadata={"static": True}
-    )  # whether every score is, so that Newton's method finds its top
+    concave: bool = field(metadata={"static": True})  # whether every score is, so that Newton's method finds its top
 
     continuous = True
 
@@ -158,9 +145,7 @@ class _ContinuousSet:
             return u
         return self.nearest(self.control_at(self._feasible_point(self.point_of(u), violation)))
 
-    def maximise(
-        self, score: Score, lanes: int, violation: Score | None = None, reach: Reals = 0.0
-    ) -> Maximum:
+    def maximise(self, score: Score, lanes: int, violation: Score | None = None, reach: Reals = 0.0) -> Maximum:
         """Where a bound is infinite, the search goes further than usual by `reach` powers of ten."""
         rank = _ranking(score, violation)
 
@@ -182,7 +167,8 @@ class _ContinuousSet:
         low, high = self.box(point.shape[-1])
         reach = jnp.where(jnp.isfinite(high - low), high - low, jnp.abs(point) + 1e-12)
         if self.is_round:  # the caller scales the point back, which keeps its direction
-            low, high = low - jnp.inf, high + jnp.inf
+            low = low - jnp.inf
+            high = high + jnp.inf
 
         def excess(point: Controls) -> Reals:
             return violation(self.control_at(point))
@@ -193,9 +179,7 @@ class _ContinuousSet:
             stuck = ((point <= low) & (slope > 0)) | ((point >= high) & (slope < 0)) | ~jnp.isfinite(slope)
             slope = jnp.where(stuck, 0, slope)
             steepness = total((reach * slope) ** 2)
-            point = jnp.clip(
-                point - jnp.where(steepness > 0, left / steepness, 0) * reach**2 * slope, low, high
-            )
+            point = jnp.clip(point - jnp.where(steepness > 0, left / steepness, 0) * reach**2 * slope, low, high)
             return point, jnp.where(steepness > 0, excess(point), 0), round_ + 1
 
         start = point, excess(point), jnp.zeros((), jnp.int32)
@@ -207,9 +191,7 @@ class _ContinuousSet:
 class BoxSet(_ContinuousSet):
     """Its bounds may depend on the state, so they are None until `Model.control_set` fills them in."""
 
-    unit: Float[
-        Array, "m 1"
-    ]  # the natural size of each unbounded control: a power of two, which rounds nothing
+    unit: Float[Array, "m 1"]  # the natural size of each unbounded control: a power of two, which rounds nothing
     bounded: bool = field(metadata={"static": True})  # known to be, whatever the state
     low: Controls | None = None
     high: Controls | None = None
@@ -246,9 +228,7 @@ class BallSet(_ContinuousSet):
         return namespace(self.radius).append(np.full(self.size - 1, 1.2), self.radius)
 
     def box(self, lanes: int) -> tuple[Controls, Controls]:
-        high = jnp.broadcast_to(
-            self.radius if self.is_round else self.polar_corner()[:, None], (self.size, lanes)
-        )
+        high = jnp.broadcast_to(self.radius if self.is_round else self.polar_corner()[:, None], (self.size, lanes))
         return -high, high
 
     def control_at(self, point: Controls) -> Controls:

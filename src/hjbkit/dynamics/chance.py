@@ -22,16 +22,20 @@ def bridge(model: Model, y: States, u: Controls, arc: Arc, key: Array) -> tuple[
 
     The least distance of a Brownian bridge from a flat boundary has a closed-form law, and is drawn.
     """
-    space, end, variance = model.space, arc.end, model.variance(y, u)
+    space = model.space
+    end = arc.end
+    variance = model.variance(y, u)
 
     def least(first: Array, last: Array, variance: Array, which: int) -> Array:
         depth = jax.random.exponential(jax.random.fold_in(key, which), first.shape)
         return (first + last - jnp.sqrt((last - first) ** 2 + 2 * variance * arc.duration * depth)) / 2
 
-    event, contact = jnp.zeros(y.shape[-1], int), (y + end) / 2
+    event = jnp.zeros(y.shape[-1], int)
+    contact = (y + end) / 2
     for side, (exits, walls) in enumerate(zip(space.faces("exit"), space.faces("reflect"), strict=True)):
         if (exits | walls).any():
-            face, inward = space.window[side], 1 - 2 * side
+            face = space.window[side]
+            inward = 1 - 2 * side
             gap = least(inward * (y - face), inward * (arc.end - face), variance, side)
             end += jnp.where(walls, inward * jnp.maximum(-gap, 0), 0)
             crossed = exits & (gap < 0) & (event == 0)
@@ -42,7 +46,8 @@ def bridge(model: Model, y: States, u: Controls, arc: Arc, key: Array) -> tuple[
         (slope,) = pull_back(jnp.ones_like(level))
         across = total(model.exposure(y, u, slope) ** 2)
         crossed = least(level, model.later(arc.duration).target_level(arc.end), across, 2) < 0
-        event, touch = jnp.where(crossed, Event.TARGET.value, event), y
+        event = jnp.where(crossed, Event.TARGET.value, event)
+        touch = y
         for _ in range(3):  # Newton steps that overshoot, as the payoff need only be defined inside
             level, pull_back = jax.vjp(model.target_level, touch)
             across = model.exposure(y, u, pull_back(jnp.ones_like(level))[0])

@@ -82,13 +82,8 @@ def margins(model: Model, y: States) -> Margins:
         found[Event.TARGET] = model.target_level(y)
     if model.traits.obstacle:
         found[Event.OBSTACLE] = model.obstacle_level(y)
-    found = {
-        event: jnp.where(level == 0, -TINY, level) for event, level in found.items()
-    }  # regions are closed
-    for event, kind, slack in (
-        (Event.EXIT, "exit", SLACK),
-        (Event.CONSTRAINT, "constrain", CONSTRAINT_SLACK),
-    ):
+    found = {event: jnp.where(level == 0, -TINY, level) for event, level in found.items()}  # regions are closed
+    for event, kind, slack in ((Event.EXIT, "exit", SLACK), (Event.CONSTRAINT, "constrain", CONSTRAINT_SLACK)):
         sides, axes, _ = space.faces(kind).nonzero()
         if len(axes):
             along = jnp.stack([y[axis] for axis in axes]) if len(axes) <= FEW_ROWS else y[axes]
@@ -164,9 +159,7 @@ class _Side(NamedTuple):
     margins: Margins
 
 
-def locate(
-    y: States, path: Path, gauge: Callable[[Arc], Margins], bound: Reals, precision: float
-) -> tuple[Arc, Array]:
+def locate(y: States, path: Path, gauge: Callable[[Arc], Margins], bound: Reals, precision: float) -> tuple[Arc, Array]:
     """The arc from `y` to the first event within the share `bound` of the path, and that event.
 
     The bracket shrinks by false position, nudged towards its middle so that both ends move, with a
@@ -177,9 +170,7 @@ def locate(
     def unsettled(state: tuple[Array, _Side, _Side]) -> Array:
         round_, before, after = state
         most_rounds = 4 * np.ceil(-np.log2(precision))  # enough for the bisections alone
-        return (round_ == 0) | (
-            jnp.any(after.share - before.share > precision * bound) & (round_ <= most_rounds)
-        )
+        return (round_ == 0) | (jnp.any(after.share - before.share > precision * bound) & (round_ <= most_rounds))
 
     def narrow(state: tuple[Array, _Side, _Side]) -> tuple[Array, _Side, _Side]:
         round_, before, after = state
@@ -216,9 +207,7 @@ def _crossing(before: _Side, after: _Side) -> Reals:
     return least(shares)
 
 
-def first_event(
-    y: States, whole: Arc, gauge: Callable[[Arc], Margins], precision: float
-) -> tuple[Arc, Array]:
+def first_event(y: States, whole: Arc, gauge: Callable[[Arc], Margins], precision: float) -> tuple[Arc, Array]:
     """The straight arc `whole` from `y`, cut short at its first event, and that event."""
 
     def path(share: Reals) -> Arc:

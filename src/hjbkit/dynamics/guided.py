@@ -60,20 +60,18 @@ def typical_time(rates: np.ndarray, otherwise: float) -> float:
     return 1 / typical if typical > 0 else otherwise
 
 
-def advance(
-    model: Model, guide: Guide, steer: Callable[[State], Array], state: State, tempo: Tempo, key: Array
-) -> Leg:
+def advance(model: Model, guide: Guide, steer: Callable[[State], Array], state: State, tempo: Tempo, key: Array) -> Leg:
     """One step under `steer`. What is taken off its reward has mean zero, however wrong the guide is."""
-    now, u = model.at(state), steer(state)
+    now = model.at(state)
+    u = steer(state)
     speed = pace(now, state.y, u)
     dt = tempo.share * jnp.minimum(tempo.time_scale, HASTE / speed)
     dt = jnp.clip(model.horizon - state.t, 0, dt)
     step = heun_step(model, state, u, steer, dt, key)
-    control_variate, tilt = jnp.zeros_like(dt), jnp.zeros_like(state.y)
+    control_variate = jnp.zeros_like(dt)
+    tilt = jnp.zeros_like(state.y)
     if model.traits.noisy:
-        slope, tilt = jax.jvp(
-            lambda y: guide.gradient(state._replace(y=y)), [state.y], [step.noise_increment]
-        )
+        slope, tilt = jax.jvp(lambda y: guide.gradient(state._replace(y=y)), [state.y], [step.noise_increment])
         # The draws' length is independent of their direction, so its square may be swapped for its mean.
         surplus = 1 - len(step.draws) / total(step.draws**2)
         control_variate += total(step.noise_increment * (slope + surplus * tilt / 2))
@@ -83,8 +81,6 @@ def advance(
         gains -= total(jnp.where(regimes[:, None] == state.regime, gains, 0))
         surprise = (regimes[:, None] == step.transition.state.regime) - switch_chances(now, state.y, u, dt)
         control_variate += total(surprise * gains)
-    control_variate = jnp.exp(-step.discount_rate * dt) * jnp.where(
-        jnp.isfinite(control_variate), control_variate, 0
-    )
+    control_variate = jnp.exp(-step.discount_rate * dt) * jnp.where(jnp.isfinite(control_variate), control_variate, 0)
     moved = step.transition._replace(reward=step.transition.reward - control_variate)
     return Leg(step, moved, control_variate, u, dt, speed, tilt)

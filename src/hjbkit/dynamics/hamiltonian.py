@@ -31,19 +31,12 @@ class StateConstraint(NamedTuple):
 def hamiltonian(model: Model, y: States, u: Controls, derivatives: ValueDerivatives) -> Array:
     """The running payoff plus the generator applied to the value, with the slope that the drift faces."""
     drift = model.drift(y, u)
-    rate = model.running(y, u) + total(
-        drift * jnp.where(drift > 0, derivatives.slopes[1], derivatives.slopes[0])
-    )
+    rate = model.running(y, u) + total(drift * jnp.where(drift > 0, derivatives.slopes[1], derivatives.slopes[0]))
     if model.traits.noisy and derivatives.curvature is not None:
         spread = covariance(model, y, u)
         rate += total(total(spread * derivatives.curvature)) / 2
-        for k in range(
-            len(y) if derivatives.arms is not None else 0
-        ):  # such a slope holds some of the curvature
-            numerical_diffusion = jnp.maximum(
-                -drift[k] * derivatives.arms[0, k],
-                drift[k] * derivatives.arms[1, k],
-            )
+        for k in range(len(y) if derivatives.arms is not None else 0):  # such a slope holds some of the curvature
+            numerical_diffusion = jnp.maximum(-drift[k] * derivatives.arms[0, k], drift[k] * derivatives.arms[1, k])
             rate -= jnp.minimum(numerical_diffusion, spread[k, k]) * derivatives.curvature[k, k] / 2
     if model.traits.switching and derivatives.switched is not None:
         switching = model.switching(y, u)
@@ -62,7 +55,8 @@ def covariance(model: Model, y: States, u: Controls) -> Array:
 
 def violation(model: Model, y: States, u: Controls, constraint: StateConstraint) -> Array:
     """The outward drift and the noise across the constraint, in window widths per crossing time."""
-    drift, noise = model.drift(y, u), model.noise(y, u)
+    drift = model.drift(y, u)
+    noise = model.noise(y, u)
 
     def across(normal: Array) -> Array:
         excess = jnp.maximum(total(normal * drift), 0) * constraint.crossing_time
@@ -100,9 +94,7 @@ def best_control(
     best = model.control_set(y).maximise(score, y.shape[-1], excess, _extremity(model, y))
     if incumbent is not None and model.traits.continuous_controls:
         old = judged(incumbent, score, excess)  # never a step back, or policy iteration might not end
-        best = select(
-            (old.value > best.value) & ~jnp.isnan(incumbent[0]), old._replace(bounded=best.bounded), best
-        )
+        best = select((old.value > best.value) & ~jnp.isnan(incumbent[0]), old._replace(bounded=best.bounded), best)
     return best
 
 
@@ -116,7 +108,8 @@ def _extremity(model: Model, y: States) -> Array:
 
 def constraint_at(model: Model, y: States, crossing_time: Array) -> StateConstraint | None:
     """The constraints that the states `y` touch; None if the model has none."""
-    space, normals = model.space, []
+    space = model.space
+    normals = []
     for side, axis, _ in zip(*space.faces("constrain").nonzero(), strict=True):
         outward = (2 * side - 1) / space.width[axis]
         touching = outward * (y[axis] - space.window[side, axis]) > -1e-9

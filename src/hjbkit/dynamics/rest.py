@@ -25,7 +25,8 @@ def rates_by_choice(model: Model, state: State, cell: States) -> Array:
 
     A closed loop can mix the controls that its policy gives half a cell to either side.
     """
-    model, y = model.at(state), state.y
+    model = model.at(state)
+    y = state.y
     if model.traits.closed_loop:
         units = jnp.eye(len(y))[..., None]
         controls = jax.lax.map(model.feedback, y + cell / 2 * jnp.concatenate([units, -units]))
@@ -73,9 +74,7 @@ def _balance(model: Model, typical: Array, state: State, cell: States) -> tuple[
             if isinstance(controls, FiniteSet):
                 return rates_by_choice(model, moved, cell)[..., 0] @ (control**2 / jnp.sum(control**2))
             point = reach * control[:, None]
-            point = jnp.where(
-                point < low, low, jnp.where(point > high, high, point)
-            )  # a clip's slope is halved there
+            point = jnp.where(point < low, low, jnp.where(point > high, high, point))  # a clip's slope is halved there
             return rates(model.at(moved), moved.y, controls.control_at(point))[:, 0]
 
         def imbalance(unknowns: Array) -> Array:
@@ -86,9 +85,7 @@ def _balance(model: Model, typical: Array, state: State, cell: States) -> tuple[
             slopes = jnp.nan_to_num(jax.jacfwd(imbalance)(unknowns), posinf=0, neginf=0)
             sizes = jnp.linalg.norm(slopes, axis=1) + 1e-100
             slopes = slopes / sizes[:, None]
-            move = slopes.T @ jnp.linalg.solve(
-                slopes @ slopes.T + 1e-10 * jnp.eye(len(typical)), excess / sizes
-            )
+            move = slopes.T @ jnp.linalg.solve(slopes @ slopes.T + 1e-10 * jnp.eye(len(typical)), excess / sizes)
             unknowns = unknowns - move / jnp.maximum(1, jnp.abs(move[: dim if continuous else None]).max())
             return unknowns, imbalance(unknowns), round_ + 1
 
@@ -97,10 +94,6 @@ def _balance(model: Model, typical: Array, state: State, cell: States) -> tuple[
 
         first = jnp.concatenate([jnp.zeros(dim), start])
         unknowns, excess, _ = jax.lax.while_loop(is_going, improve, (first, imbalance(first), 0))
-        return (
-            state.y[:, 0] + cell[:, 0] * unknowns[:dim],
-            all_rates(unknowns)[-1],
-            jnp.abs(excess).max() < BALANCED,
-        )
+        return (state.y[:, 0] + cell[:, 0] * unknowns[:dim], all_rates(unknowns)[-1], jnp.abs(excess).max() < BALANCED)
 
     return jax.vmap(seek, in_axes=-1, out_axes=-1)(state, cell)

@@ -33,7 +33,8 @@ NOTHING_LEFT = 1e-7
 OVERTIME = 10
 """How many times longer paths may run while a growing payoff makes up for the discount."""
 MOST_DEFAULT_STEPS = 10**6
-MOST_RECORDS, MOST_RECORDED_NUMBERS = 2048, 2**25
+MOST_RECORDS = 2048
+MOST_RECORDED_NUMBERS = 2**25
 
 ENDINGS = np.array(["duration", *(event.name.lower() for event in list(Event)[1:])])
 
@@ -80,11 +81,13 @@ def simulate(
     constant. A control outside the set is moved to the nearest one in it. `stop(x)` is true where to stop.
     `duration` defaults to the horizon, or to where the discount leaves nothing, or else to 50 crossings of the window.
     """
-    model, t = require_problem(problem).closed_loop(policy, stop), as_finite("`t`", t)
+    model = require_problem(problem).closed_loop(policy, stop)
+    t = as_finite("`t`", t)
     starts, batch, _ = read(problem.space, float(model.horizon), x0, t, regime, past_open=True)
     if not starts.y.size:
         raise ProblemError("`x0` holds no state. Give at least one.")
-    paths, seed = as_count("`paths`", paths), as_count("`seed`", seed, least=0)
+    paths = as_count("`paths`", paths)
+    seed = as_count("`seed`", seed, least=0)
     clock = _clock(model if problem.model.traits.continuous_controls else problem.model, t, dt, duration)
     open_ended = duration is None and not model.traits.timed
     # Without chance all paths from a start are alike, and one is enough.
@@ -98,9 +101,12 @@ def simulate(
     copies = [jax.device_put(model, device) for device in devices()[: len(jobs)]]
 
     def run(job: int) -> tuple[Walk, _Recorder]:
-        (lanes, used), placed = jobs[job], copies[job % len(copies)]
-        generator, recorder = np.random.default_rng([seed, lanes[0]]), _Recorder(capacity)
-        zero, filler = np.zeros(len(lanes)), Event.STOP.value * (np.arange(len(lanes)) >= used)
+        lanes, used = jobs[job]
+        placed = copies[job % len(copies)]
+        generator = np.random.default_rng([seed, lanes[0]])
+        recorder = _Recorder(capacity)
+        zero = np.zeros(len(lanes))
+        filler = Event.STOP.value * (np.arange(len(lanes)) >= used)
         walk = Walk(
             starts.take(lanes // drawn),
             np.zeros((model.controls.size, len(lanes))),
@@ -111,7 +117,8 @@ def simulate(
         )
         walk, key = jax.device_put((walk, jax.random.key(generator.integers(2**63))), placed.sign.device)
         for first in itertools.count(0, BLOCK):
-            before, (walk, trail) = walk.total, walk_on(placed, walk, clock, first, key)
+            before = walk.total
+            walk, trail = walk_on(placed, walk, clock, first, key)
             recorder.add(first, trail, used)
             if _is_over(model, walk, clock) or (open_ended and _has_faded(model, walk, before, clock)):
                 break
@@ -159,18 +166,15 @@ def _clock(model: Model, start: float, dt: float | None, duration: float | None)
         expected = duration = UNDISCOUNTED_CROSSINGS * sizes.longest_crossing
     if dt is None:
         dt = 1 / (STEPS_PER_CROSSING * max(1 / sizes.crossing_time, rate / 2, 1 / (duration or 1)))
-        if (
-            sizes.switching_rate
-        ):  # the chances of the regimes are exact for any step, so long runs may cut fewer
-            dt = min(
-                dt, max(1 / (STEPS_PER_SWITCH * sizes.switching_rate), expected / MOST_STEPS_FOR_SWITCHES)
-            )
+        if sizes.switching_rate:  # the chances of the regimes are exact for any step, so long runs may cut fewer
+            dt = min(dt, max(1 / (STEPS_PER_SWITCH * sizes.switching_rate), expected / MOST_STEPS_FOR_SWITCHES))
     end = float(model.horizon) if duration == left else start + duration
     return Clock(np.float64(start), np.float64(as_positive("`dt`", dt)), np.float64(end))
 
 
 def _is_over(model: Model, walk: Walk, clock: Clock) -> bool:
-    event, t = np.asarray(walk.event), np.asarray(walk.state.t)
+    event = np.asarray(walk.event)
+    t = np.asarray(walk.state.t)
     for lane in np.flatnonzero(event == Event.UNDEFINED)[:1]:
         state, u = jax.tree.map(operator.itemgetter((..., [lane])), jax.device_get((walk.state, walk.u)))
         raise _undefined_step(model, state, u, clock.dt)
@@ -192,7 +196,8 @@ def _undefined_step(model: Model, state: State, u: np.ndarray, dt: float) -> Pro
 
 def _has_faded(model: Model, walk: Walk, total_before: Array, clock: Clock) -> bool:
     """Whether the discount has left nothing, even of a payoff that grows."""
-    rate, elapsed = float(model.discount_rate), float(np.max(walk.state.t)) - clock.start
+    rate = float(model.discount_rate)
+    elapsed = float(np.max(walk.state.t)) - clock.start
     if elapsed > MOST_DEFAULT_STEPS * clock.dt:
         raise ProblemError(
             f"Paths are still going after {MOST_DEFAULT_STEPS:,} steps of {clock.dt:.3g}, and what is to come "
@@ -208,21 +213,22 @@ class _Recorder:
     """Keeps every `every`-th step of a chunk of paths, and doubles `every` whenever it has too many."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.every = capacity, 1
+        self.capacity = capacity
+        self.every = 1
         self.records: list[np.ndarray] = []
 
     def add(self, first: int, trail: Array, used: int) -> None:
         if self.capacity and -first % self.every < BLOCK:
-            self.records.extend(
-                row.copy() for row in np.asarray(trail)[-first % self.every :: self.every, :, :used]
-            )
+            self.records.extend(row.copy() for row in np.asarray(trail)[-first % self.every :: self.every, :, :used])
             while len(self.records) > self.capacity:
-                self.records, self.every = self.records[::2], 2 * self.every
+                self.records = self.records[::2]
+                self.every = 2 * self.every
 
     @staticmethod
     def join(recorders: Sequence[_Recorder], last: Walk, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
         """Times and rows (rows, records, lanes), up to the moment when the last path ended."""
-        every, end = max(recorder.every for recorder in recorders), last.state.t.max()
+        every = max(recorder.every for recorder in recorders)
+        end = last.state.t.max()
         count = math.ceil((end - clock.start) / (every * clock.dt) * (1 - 1e-9))
         table = np.repeat(np.vstack([last.state.y, last.u, last.state.regime])[None], count + 1, axis=0)
         lane = 0

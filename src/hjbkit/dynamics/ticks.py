@@ -39,12 +39,11 @@ def _control(model: Model, y: States, action: Array) -> tuple[Controls, Array]:
 
 def _ticks(settings: tuple[Model, Array, Array], numbers: Array) -> Array:
     model, dt, parts = settings
-    space, size = model.space, model.space.dim + 4
-    (t, regime), action, (seed, quantile, first, count) = (
-        numbers[size - 4 : size - 2],
-        numbers[size:-4],
-        numbers[-4:],
-    )
+    space = model.space
+    size = model.space.dim + 4
+    t, regime = numbers[size - 4 : size - 2]
+    action = numbers[size:-4]
+    seed, quantile, first, count = numbers[-4:]
     key, rounds = jax.random.key(seed.astype(int)), parts + model.traits.timed  # one more to meet the horizon
 
     def one_tick(k: Array, carry: tuple[Walk, Array]) -> tuple[Walk, Array]:
@@ -56,23 +55,14 @@ def _ticks(settings: tuple[Model, Array, Array], numbers: Array) -> Array:
             now = model.at(walk.state)
             u, stops = _control(now, walk.state.y, action)
             number = (first.astype(int) + k) * rounds + j
-            return tick(
-                now, walk, u, stops & model.traits.stopping, clock, j, jax.random.fold_in(key, number)
-            )
+            return tick(now, walk, u, stops & model.traits.stopping, clock, j, jax.random.fold_in(key, number))
 
         walk = jax.lax.fori_loop(0, rounds, part, walk._replace(total=jnp.zeros(1)))
         x = jnp.clip(space.to_user(walk.state.y), *jnp.where(space.faces("open"), space.walls, space.bounds))
         return walk, rows.at[k].set(jnp.hstack([x[:, 0], *walk.state[1:], walk.total, walk.event]))
 
-    state = State(
-        space.confine(space.from_user(numbers[: space.dim, None])), t[None], regime[None].astype(int)
-    )
+    state = State(space.confine(space.from_user(numbers[: space.dim, None])), t[None], regime[None].astype(int))
     walk = Walk(
-        state,
-        jnp.zeros((model.controls.size, 1)),
-        jnp.zeros(1),
-        jnp.ones(1),
-        jnp.zeros(1, int),
-        quantile[None],
+        state, jnp.zeros((model.controls.size, 1)), jnp.zeros(1), jnp.ones(1), jnp.zeros(1, int), quantile[None]
     )
     return jax.lax.fori_loop(0, count.astype(int), one_tick, (walk, jnp.zeros((AHEAD, size))))[1]

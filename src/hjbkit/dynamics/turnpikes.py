@@ -43,9 +43,7 @@ def turnpikes(model: Model, sizes: Scales) -> Turnpikes:
         return map_lanes(seek, State.of(y), radius * width + 0 * y, lanes=MOST * CLOUD)
 
     inside = space.sample(MOST * CLOUD)
-    radius = (
-        6 / (MOST * CLOUD) ** (1 / space.dim) / space.dim
-    )  # two gaps of the wider sample, if that has room
+    radius = 6 / (MOST * CLOUD) ** (1 / space.dim) / space.dim  # two gaps of the wider sample, if that has room
     y, running = steady(np.hstack([inside, space.magnified(inside, 3)]), radius)
     peaks = _peaks(y / width, running, radius)
     y = y[:, peaks]

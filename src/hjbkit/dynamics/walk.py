@@ -41,9 +41,7 @@ def walk_on(model: Model, walk: Walk, clock: Clock, first: Array, key: Array) ->
         going = walk.event == 0
         # Finished lanes ask with NaN, on which a solution's policy spends no time.
         u = jnp.where(going, now.feedback(jnp.where(going, y, jnp.nan)), walk.u)
-        moved = tick(
-            now.with_functions(policy=None), walk, u, now.is_stopped(y), clock, k, jax.random.fold_in(key, k)
-        )
+        moved = tick(now.with_functions(policy=None), walk, u, now.is_stopped(y), clock, k, jax.random.fold_in(key, k))
         return moved, jnp.vstack([y, moved.u, walk.state.regime])
 
     return jax.lax.scan(one_step, walk, first + jnp.arange(BLOCK))
@@ -58,8 +56,6 @@ def tick(model: Model, walk: Walk, u: Controls, stops: Flags, clock: Clock, k: A
     total = walk.total + walk.discount * moved.reward
     total = jnp.where(is_blocked(moved.event) | (walk.total == -jnp.inf), -jnp.inf, total)
     t = jnp.where(moved.state.t > clock.end - 1e-9 * clock.dt, clock.end, moved.state.t)
-    after = Walk(
-        moved.state._replace(t=t), u, total, walk.discount * moved.discount, moved.event, walk.quantile
-    )
+    after = Walk(moved.state._replace(t=t), u, total, walk.discount * moved.discount, moved.event, walk.quantile)
     defined = (moved.event != Event.UNDEFINED.value) & (total < jnp.inf)
     return select(going, select(defined, after, walk._replace(u=u, event=Event.UNDEFINED.value)), walk)

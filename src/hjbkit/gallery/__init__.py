@@ -27,10 +27,7 @@ _CASES = {
     "lqg": ("any_dimension", "Linear motion, quadratic cost, correlated noise (options: dim, horizon)"),
     "log-cosh": ("any_dimension", "A manufactured cost that is not quadratic (option: dim)"),
     "cube-exit": ("any_dimension", "Leave a cube soonest; the reciprocal is a false solution (option: dim)"),
-    "han-jentzen-e": (
-        "any_dimension",
-        "Steer a diffusion to the origin in 100 dimensions (options: dim, strength)",
-    ),
+    "han-jentzen-e": ("any_dimension", "Steer a diffusion to the origin in 100 dimensions (options: dim, strength)"),
     "two-lotteries": ("known_returns", "Walk to one of two random prizes; the law jumps with the choice"),
     "brownian-income": ("known_returns", "An income that diffuses, whose present value is normal"),
     "dufresne": ("known_returns", "A lognormal dividend, whose present value has a heavy tail"),
@@ -52,9 +49,7 @@ def get(name: str, **options: Any) -> Case:
     build = getattr(importlib.import_module(f"{__name__}.{_entry(name)[0]}"), name.replace("-", "_"))
     offered = list(inspect.signature(build).parameters)
     for option in options.keys() - offered:
-        raise ProblemError(
-            f"{name!r} has no option {option!r}; its options are: {', '.join(offered) or 'none'}."
-        )
+        raise ProblemError(f"{name!r} has no option {option!r}; its options are: {', '.join(offered) or 'none'}.")
     return build(**options)
 
 

@@ -19,11 +19,12 @@ def _steered(dim: int, **rest: Any) -> hk.Problem:
 
 def lqg(dim: int = 2, horizon: float | None = None) -> Case:
     """With a `horizon`, nothing is discounted and the final cost is |x|^2."""
-    eye, shift, rate = np.eye(as_count("`dim`", dim)), np.eye(dim, k=1), 0.5
-    motion, noise = 0.1 * eye + 0.5 * shift - 0.3 * shift.T, 0.3 * eye + 0.2 * shift.T
-    ending: Any = (
-        {"discount_rate": rate} if horizon is None else {"horizon": horizon, "final": lambda x: x @ x}
-    )
+    eye = np.eye(as_count("`dim`", dim))
+    shift = np.eye(dim, k=1)
+    rate = 0.5
+    motion = 0.1 * eye + 0.5 * shift - 0.3 * shift.T
+    noise = 0.3 * eye + 0.2 * shift.T
+    ending: Any = {"discount_rate": rate} if horizon is None else {"horizon": horizon, "final": lambda x: x @ x}
     problem = _steered(
         dim,
         drift=lambda x, u: motion @ x + u,
@@ -38,8 +39,7 @@ def lqg(dim: int = 2, horizon: float | None = None) -> Case:
             return quadratic, np.trace(noise.T @ quadratic @ noise) / rate
         nodes, weights = np.polynomial.legendre.leggauss(24)
         flows = linalg.expm(
-            np.append(left * (nodes + 1) / 2, left)[:, None, None]
-            * np.block([[-motion, eye], [eye, motion.T]])
+            np.append(left * (nodes + 1) / 2, left)[:, None, None] * np.block([[-motion, eye], [eye, motion.T]])
         )
         states, costates = np.split(flows @ np.vstack([eye, eye]), 2, axis=1)
         *earlier, quadratic = costates @ np.linalg.inv(states)
@@ -65,14 +65,9 @@ def log_cosh(dim: int = 2) -> Case:
         return total(u**2 / 2 + terms(y, jnp) + 2 * weights**2 * slope - 0.5 * weights * (1 - slope))
 
     problem = _steered(
-        dim,
-        drift=lambda x, u: u,
-        diffusion=np.full(dim, 0.5),
-        objective=hk.Minimize(running=running, discount_rate=1),
+        dim, drift=lambda x, u: u, diffusion=np.full(dim, 0.5), objective=hk.Minimize(running=running, discount_rate=1)
     )
-    return Case(
-        problem, on_states(lambda *x: terms(2 * np.stack(x, axis=-1) @ rotation.T, np).sum(axis=-1), dim)
-    )
+    return Case(problem, on_states(lambda *x: terms(2 * np.stack(x, axis=-1) @ rotation.T, np).sum(axis=-1), dim))
 
 
 def cube_exit(dim: int = 2) -> Case:
@@ -99,7 +94,8 @@ def han_jentzen_e(dim: int = 100, strength: float = 1.0) -> Case:
 
     def cost(x: Any, t: float = 0.0, regime: int = 0) -> np.ndarray:
         """By the Cole-Hopf transform, over the noncentral chi-square law of the free motion's final |x|^2."""
-        square, variance = on_states(lambda *x: np.sum(np.square(x), axis=0), dim)(x), 2 * (1 - t)
+        square = on_states(lambda *x: np.sum(np.square(x), axis=0), dim)(x)
+        variance = 2 * (1 - t)
         if not variance:
             return np.log((1 + square) / 2)
         centre = square[..., None] / variance

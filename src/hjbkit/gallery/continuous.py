@@ -10,7 +10,9 @@ from hjbkit.gallery.case import Case, on_states
 
 
 def obstacle_course() -> Case:
-    radius, goal, reach = 0.4, 0.7, 0.1
+    radius = 0.4
+    goal = 0.7
+    reach = 0.1
 
     def time(x: Any, y: Any) -> Any:
         distance = np.maximum(np.hypot(x, y), radius)
@@ -32,7 +34,9 @@ def obstacle_course() -> Case:
 
 
 def growth() -> Case:
-    share, depreciation, rate = 0.3, 0.05, 0.05
+    share = 0.3
+    depreciation = 0.05
+    rate = 0.05
     propensity = (rate + depreciation * (1 - share)) / share
 
     problem = hk.Problem(
@@ -41,6 +45,4 @@ def growth() -> Case:
         drift=lambda x, u: x**share - depreciation * x - u,
         objective=hk.Maximize(running=lambda x, u: u ** (1 - share) / (1 - share), discount_rate=rate),
     )
-    return Case(
-        problem, on_states(lambda k: propensity**-share * (k ** (1 - share) / (1 - share) + 1 / rate), 1)
-    )
+    return Case(problem, on_states(lambda k: propensity**-share * (k ** (1 - share) / (1 - share) + 1 / rate), 1))

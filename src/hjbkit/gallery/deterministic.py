@@ -60,8 +60,7 @@ def double_integrator() -> Case:
         return np.exp(-0.5 * np.maximum(_least_time(position, velocity, np) - 0.5, 0))
 
     problem = _pushed_mass(
-        target=lambda x: _least_time(x[0], x[1], jnp) - 0.5,
-        objective=hk.Maximize(exit=1.0, discount_rate=0.5),
+        target=lambda x: _least_time(x[0], x[1], jnp) - 0.5, objective=hk.Maximize(exit=1.0, discount_rate=0.5)
     )
     return Case(problem, on_states(value, 2))
 
@@ -73,7 +72,8 @@ def fuller() -> Case:
 
     def cost(position: Any, velocity: Any) -> Any:
         side = np.where(position + switch * velocity * np.abs(velocity) >= 0, 1, -1)
-        x, v = side * position, side * velocity
+        x = side * position
+        v = side * velocity
         return x**2 * v + 2 / 3 * x * v**3 + 2 / 15 * v**5 + constant * (x + v**2 / 2) ** 2.5
 
     problem = _pushed_mass(objective=hk.Minimize(running=lambda x: x[0] ** 2, discount_rate=0))
@@ -94,8 +94,11 @@ def dubins_car() -> Case:
 def cart_pole() -> Case:
     def drift(x: Any, u: Any, params: Any) -> Any:
         _, speed, angle, spin = x
-        total, length = params["cart_mass"] + params["pole_mass"], params["half_length"]
-        share, sin, cos = params["pole_mass"] / total, jnp.sin(angle), jnp.cos(angle)
+        total = params["cart_mass"] + params["pole_mass"]
+        length = params["half_length"]
+        share = params["pole_mass"] / total
+        sin = jnp.sin(angle)
+        cos = jnp.cos(angle)
         push = u / total + share * length * spin**2 * sin
         twist = (GRAVITY * sin - cos * push) / (length * (4 / 3 - share * cos**2))
         return speed, push - share * length * twist * cos, spin, twist

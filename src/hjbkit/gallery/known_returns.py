@@ -28,15 +28,14 @@ def two_lotteries() -> Case:
         controls=hk.Choices([-1, 1]),
         drift=lambda x, u: u,
         objective=hk.Maximize(
-            exit=lambda x, quantile: jnp.where(
-                x[0] < 0.5, 1 + ndtri(quantile), 2 + np.sqrt(2) * ndtri(quantile)
-            ),
+            exit=lambda x, quantile: jnp.where(x[0] < 0.5, 1 + ndtri(quantile), 2 + np.sqrt(2) * ndtri(quantile)),
             gamma=0.3,
         ),
     )
 
     def law(x: np.ndarray, regime: Any) -> Any:
-        left, right = 0.3**x, 2 * 0.3 ** (1 - x)
+        left = 0.3**x
+        right = 2 * 0.3 ** (1 - x)
         return stats.norm(np.maximum(left, right), np.where(left > right, left, right / np.sqrt(2)))
 
     return _case(problem, law)
@@ -75,7 +74,8 @@ def first_passage(drift: float = -0.5) -> Case:
 
 class _DiscountAtExit:
     def __init__(self, x: np.ndarray, drift: float) -> None:
-        self.x, self.drift = x, drift
+        self.x = x
+        self.drift = drift
 
     def mean(self, rate: float = 0.5) -> np.ndarray:
         return np.exp(-self.x * (self.drift + np.sqrt(self.drift**2 + 2 * rate)))
@@ -84,11 +84,10 @@ class _DiscountAtExit:
         return np.sqrt(self.mean(rate=1) - self.mean() ** 2)
 
     def cdf(self, z: Any) -> np.ndarray:
-        x, t = self.x, -2 * np.log(np.clip(z, 1e-300, 1 - 1e-16))
+        x = self.x
+        t = -2 * np.log(np.clip(z, 1e-300, 1 - 1e-16))
         ahead, mirrored = (special.ndtr((self.drift * t + side * x) / np.sqrt(t)) for side in (1, -1))
-        return np.where(
-            np.less(z, 0), 0, np.where(np.less(z, 1), ahead - np.exp(-2 * self.drift * x) * mirrored, 1)
-        )
+        return np.where(np.less(z, 0), 0, np.where(np.less(z, 1), ahead - np.exp(-2 * self.drift * x) * mirrored, 1))
 
     def ppf(self, level: Any) -> np.ndarray:
         z = np.zeros(np.broadcast_shapes(self.x.shape, np.shape(level)))

@@ -11,7 +11,8 @@ from hjbkit.gallery.case import Case, on_states
 
 
 def noisy_pendulum() -> Case:
-    noise, rate = 0.5, 0.5
+    noise = 0.5
+    rate = 0.5
 
     def value(angle: Any, speed: Any, xp: Any = np) -> Any:
         return xp.cos(angle) * xp.exp(-(speed**2) / 4) + 0.3 * xp.sin(angle + speed) * xp.exp(-(speed**2) / 2)
@@ -38,7 +39,10 @@ def noisy_pendulum() -> Case:
 
 
 def merton() -> Case:
-    interest, premium, volatility, rate = 0.02, 0.06, 0.2, 0.05
+    interest = 0.02
+    premium = 0.06
+    volatility = 0.2
+    rate = 0.05
     propensity = (rate + interest + premium**2 / (4 * volatility**2)) / 2
 
     def drift(x: Any, u: Any) -> Any:
@@ -58,15 +62,15 @@ def merton() -> Case:
 def dividends() -> Case:
     rate = 0.1
     root = np.sqrt(1 + 2 * rate)
-    up, down, paying = root - 1, -root - 1, 1 - root
+    up = root - 1
+    down = -root - 1
+    paying = 1 - root
     # At the barrier the two branches meet with slope one.
     level = 2 / rate + 1 / paying
     barrier = np.log((1 - level * down) / (1 - level * up)) / (up - down)
 
     def value(x: Any) -> Any:
-        below = (np.exp(up * x) - np.exp(down * x)) / (
-            up * np.exp(up * barrier) - down * np.exp(down * barrier)
-        )
+        below = (np.exp(up * x) - np.exp(down * x)) / (up * np.exp(up * barrier) - down * np.exp(down * barrier))
         return np.where(x < barrier, below, 2 / rate + np.exp(paying * (x - barrier)) / paying)
 
     problem = hk.Problem(
@@ -93,9 +97,7 @@ def _put(**ending: Any) -> hk.Problem:
 
 
 def perpetual_put() -> Case:
-    return Case(
-        _put(), on_states(lambda price: np.where(price <= 30, 40 - price, 10 * (price / 30) ** -3.0), 1)
-    )
+    return Case(_put(), on_states(lambda price: np.where(price <= 30, 40 - price, 10 * (price / 30) ** -3.0), 1))
 
 
 def american_put() -> Case:
@@ -118,7 +120,10 @@ def huggett() -> Case:
 
 
 def vasicek_bond() -> Case:
-    pull, level, volatility, horizon = 0.2, 0.03, 0.02, 5.0
+    pull = 0.2
+    level = 0.03
+    volatility = 0.02
+    horizon = 5.0
 
     def value(x: Any, t: Any = 0.0, regime: int = 0) -> np.ndarray:
         left = horizon - np.asarray(t)

@@ -17,9 +17,7 @@ from hjbkit.runtime.arrays import Array, namespace, static
 def rounded_up(table: np.ndarray) -> np.ndarray:
     """Tables of a rounded length let solutions of like size share compiled code."""
     length = table.shape[-1]
-    return np.pad(
-        table, [(0, 0)] * (table.ndim - 1) + [(0, 2 ** (length - 1).bit_length() - length)], mode="edge"
-    )
+    return np.pad(table, [(0, 0)] * (table.ndim - 1) + [(0, 2 ** (length - 1).bit_length() - length)], mode="edge")
 
 
 @jax.tree_util.register_dataclass
@@ -39,12 +37,12 @@ class Lookup:
         return cls(mesh, times, table, 0.15 * np.reshape(spread, (-1, 1)), interpolated)
 
     def __call__(self, state: State) -> Array:
-        mesh, regimes, xp = self.mesh, self.mesh.space.regimes, namespace(*state, self.table)
+        mesh = self.mesh
+        regimes = self.mesh.space.regimes
+        xp = namespace(*state, self.table)
         before, share = time_slices(self.times, state.t) if len(self.times) > 1 else (0, 0.0)
         layer = before * regimes + state.regime
-        nearest = xp.take(
-            xp.asarray(self.table), mesh.nearest(state.y, layer + regimes * (share > 0.5)), axis=1
-        )
+        nearest = xp.take(xp.asarray(self.table), mesh.nearest(state.y, layer + regimes * (share > 0.5)), axis=1)
         if not self.interpolated:
             return nearest
         blend = interpolate(mesh, self.table, state.y, layer)
@@ -63,7 +61,9 @@ class Shielded:
     crossing_time: Array
 
     def __call__(self, state: State) -> Array:
-        model, y, u = self.model.at(state), state.y, self.lookup(state)
+        model = self.model.at(state)
+        y = state.y
+        u = self.lookup(state)
         constraint = constraint_at(model, y, self.crossing_time)
         excess = None if constraint is None else functools.partial(violation, model, y, constraint=constraint)
         return model.control_set(y).project(u, excess)

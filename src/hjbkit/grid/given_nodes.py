@@ -15,18 +15,14 @@ from hjbkit.problem.reading import ROUNDING
 
 def read_nodes(nodes: Any) -> dict[str, tuple[float, ...]]:
     if not isinstance(nodes, Mapping) or not nodes:
-        raise ProblemError(
-            f"`nodes` maps axis names to their nodes, as in {{'x': [0, 0.1, 1]}}, not {nodes!r:.80}."
-        )
+        raise ProblemError(f"`nodes` maps axis names to their nodes, as in {{'x': [0, 0.1, 1]}}, not {nodes!r:.80}.")
     found = {}
     for name, given in nodes.items():
         along = as_array(f"`nodes[{name!r}]`", given)
         if along.ndim != 1 or len(along) < 3 or not np.isfinite(along).all():
             raise ProblemError(f"`nodes[{name!r}]` must be three or more finite numbers, not {given!r:.80}.")
         for k in np.flatnonzero(np.diff(along) <= 0)[:1]:
-            raise ProblemError(
-                f"`nodes[{name!r}]` must rise, but {along[k]:g} is followed by {along[k + 1]:g}."
-            )
+            raise ProblemError(f"`nodes[{name!r}]` must rise, but {along[k]:g} is followed by {along[k + 1]:g}.")
         found[name] = tuple(along.tolist())
     return found
 
@@ -35,9 +31,7 @@ def given_shares(problem: Problem, nodes: Mapping[str, Sequence[float]]) -> list
     """By axis, the nodes as shares of the window in the axis's own scale, or None."""
     for name in nodes.keys() - problem.space.names:
         raise unknown_word("An axis in `nodes`", name, problem.space.names)
-    return [
-        _shares(axis, np.array(nodes[axis.name])) if axis.name in nodes else None for axis in problem.states
-    ]
+    return [_shares(axis, np.array(nodes[axis.name])) if axis.name in nodes else None for axis in problem.states]
 
 
 def _shares(axis: Axis, along: np.ndarray) -> np.ndarray:
@@ -63,9 +57,7 @@ def fixed_cells(
     if points is None and len(free) == space.dim:
         return None
     if points is None and free:
-        raise ProblemError(
-            f"`nodes` leaves out the axis {free[0]!r}. Give its nodes too, or their number as `points`."
-        )
+        raise ProblemError(f"`nodes` leaves out the axis {free[0]!r}. Give its nodes too, or their number as `points`.")
     counts = np.array(points or 0, ndmin=1)
     if len(counts) not in (1, space.dim) or counts.max() >= 2**31:
         raise ProblemError(

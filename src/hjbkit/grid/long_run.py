@@ -75,9 +75,7 @@ class LongRun:
         def distance(finer: Masses, coarser: Masses) -> float:
             return float(np.abs(finer.on(common) - coarser.on(common)).sum())
 
-        return refine_by_ratio(
-            solve, distance, cells, 2, self._orders, lambda cells, _: cells.max() >= finest
-        )
+        return refine_by_ratio(solve, distance, cells, 2, self._orders, lambda cells, _: cells.max() >= finest)
 
     def law(self) -> Sequel[Masses]:
         padding, found = self.survey(lambda found: found.at_edge > NEGLIGIBLE)
@@ -105,9 +103,7 @@ class LongRun:
     def _orders(self) -> tuple[int, ...]:
         """Upwinding's smearing is taken off the noise, so only noise along every axis can give second order."""
         space = self.model.space
-        noise = probe(self.model, scattered(self.model, space.sample(256))).get(
-            "diffusion", np.zeros(space.dim)
-        )
+        noise = probe(self.model, scattered(self.model, space.sample(256))).get("diffusion", np.zeros(space.dim))
         return (1, 2) if noise.reshape(space.dim, -1).any(axis=1).all() else (1,)
 
     def _balance(self, mesh: TensorMesh) -> Masses:
@@ -129,14 +125,10 @@ class LongRun:
             start = spread_onto(mesh, self.start.y, self.start.regime, np.ones(1))
         visits, converged = system.solve_transposed(start, 1e-3)
         if not converged:
-            raise ConvergenceError(
-                "The balance equations of the long-run law did not settle: it mixes too slowly."
-            )
+            raise ConvergenceError("The balance equations of the long-run law did not settle: it mixes too slowly.")
         visits = np.abs(visits)
         fading = np.maximum(decay * system.duration, 1e-13 * ~system.terminal)
-        if (
-            not visits @ fading > 0.98 * start.sum()
-        ):  # all mass is discounted away in the end, but for what leaves
+        if not visits @ fading > 0.98 * start.sum():  # all mass is discounted away in the end, but for what leaves
             raise ProblemError(
                 "The state has no long-run law, because the process ends: at an exit, in the target, by stopping "
                 "or at a constraint. Make such faces 'reflect', or simulate instead."
@@ -147,9 +139,7 @@ class LongRun:
         return Masses(mesh, masses / masses.sum(), several)
 
 
-def _depends_on_start(
-    upwind: UpwindOperator, system: PolicySystem, fading: np.ndarray, starts: np.ndarray
-) -> bool:
+def _depends_on_start(upwind: UpwindOperator, system: PolicySystem, fading: np.ndarray, starts: np.ndarray) -> bool:
     """Whether the long-run means of a few waves do. A face or a lone unstable state is too little to count."""
     space = upwind.mesh.space
     turns = 2 * np.pi * (upwind.states.y - space.window[0]) / space.width

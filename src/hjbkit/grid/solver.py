@@ -24,7 +24,8 @@ from hjbkit.solution.report import Report
 from hjbkit.solution.solution import Solution
 
 MOST_STATES = 4
-DEFAULT_TOLERANCE, ROUGH = 1e-3, 2e-2
+DEFAULT_TOLERANCE = 1e-3
+ROUGH = 2e-2
 UNPROVEN = (
     "where both the value and `error` are infinite, no feasible path was found, but there may be one: "
     "widen a small target, or narrow the window"
@@ -64,7 +65,8 @@ class Grid(KnownKeywords):
 
     def run(self, problem: Problem, model: Model) -> Solution:
         """Solve `model`, which is the problem's own or its closed loop under a policy."""
-        start, space = time.perf_counter(), problem.space
+        start = time.perf_counter()
+        space = problem.space
         require_few_states(problem)
         memory = self.memory * 1e9 if self.memory else default_memory()
         given = given_shares(problem, self.nodes or {})
@@ -78,7 +80,8 @@ class Grid(KnownKeywords):
             refine_to(sequence, cells)
         _require_an_answer(model, sequence)
 
-        level, found = sequence.levels[-1], sequence.found
+        level = sequence.levels[-1]
+        found = sequence.found
         tables = Tables.of(sequence.model, level, node_errors(sequence.levels, found))
         sample = space.in_all_regimes(space.sample(1024))
         infinite = tables.value(sample) == -np.inf
@@ -126,7 +129,8 @@ def require_few_states(problem: Problem) -> None:
 
 def _advice(tables: Tables) -> str:
     """A value that is steep near zero, as where a few cases start an epidemic, needs a log axis."""
-    space, mesh = tables.mesh.space, tables.mesh
+    space = tables.mesh.space
+    mesh = tables.mesh
     values = mesh.in_window(np.where(tables.surface.values > -np.inf, tables.surface.values, np.nan))[0]
     for axis, (log, ends) in enumerate(zip(space.logs, space.ends, strict=True)):
         rises = np.abs(np.diff(np.moveaxis(values, axis, 0), axis=0))
@@ -138,7 +142,8 @@ def _advice(tables: Tables) -> str:
 
 
 def _require_an_answer(model: Model, sequence: MeshSequence) -> None:
-    level, found = sequence.levels[-1], sequence.found
+    level = sequence.levels[-1]
+    found = sequence.found
     sequence.require_finite_tail()
     if level.edge and found.truncation > max(sequence.tolerance, found.discretisation):
         sequence.padding.require_room(level.edge.faces)
@@ -156,9 +161,7 @@ def _require_an_answer(model: Model, sequence: MeshSequence) -> None:
     constraints = [model.space.face_name(*at[:2]) for at in np.argwhere(model.space.faces("constrain"))]
     constraints += ["the obstacle"] * model.traits.obstacle
     causes = [f"breaks a constraint ({' or '.join(constraints)})"] * constrained
-    causes.append(
-        "runs up an endless cost" if model.discount_rate else "runs up a cost for ever, undiscounted"
-    )
+    causes.append("runs up an endless cost" if model.discount_rate else "runs up a cost for ever, undiscounted")
     raise ProblemError(
         f"The grid finds no finite value: from every state, every path that it can follow {' or '.join(causes)}. "
         + "It may miss a target that is smaller than a cell. " * model.traits.target

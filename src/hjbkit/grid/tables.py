@@ -50,9 +50,7 @@ class Tables:
         if model.traits.target or model.traits.obstacle:
             slices = [tabulate(model, REGIONS, mesh.states(t)) for t in level.times]
             largest = float(np.finfo(np.float32).max)  # an infinite level could not be interpolated
-            regions = {
-                name: np.concatenate([s[name] for s in slices]).clip(-largest, largest) for name in slices[0]
-            }
+            regions = {name: np.concatenate([s[name] for s in slices]).clip(-largest, largest) for name in slices[0]}
         if model.traits.closed_loop and not level.high_order:
             table = table._replace(controls=np.nan_to_num(probe(model, mesh.states())["u"][:, 0]))
         in_obstacle = regions.get("obstacle", np.ones(len(errors))) <= 0
@@ -60,16 +58,15 @@ class Tables:
             unproven_nodes(level, in_obstacle), np.inf, np.where(in_obstacle & (errors == np.inf), 0, errors)
         )
         surface = Surface(mesh, level.values + float(model.origin), level.high_order)
-        return cls(
-            replace(model, origin=jax.device_put(np.float64(0))), surface, level.times, errors, regions, table
-        )
+        return cls(replace(model, origin=jax.device_put(np.float64(0))), surface, level.times, errors, regions, table)
 
     @property
     def mesh(self) -> TensorMesh:
         return self.surface.mesh
 
     def value(self, state: State) -> Array:
-        value, xp = self._in_time(self.surface, state), namespace(*state)
+        value = self._in_time(self.surface, state)
+        xp = namespace(*state)
         if "target" in self.regions and len(self.times) == 1:  # the value may jump at its edge
             inside = self._plain(self.regions["target"], state) <= 0
             if xp is not np or inside.any():
@@ -95,9 +92,7 @@ class Tables:
         in_doubt = self._plain(self._unknown, state) > ON_NODE
         if "obstacle" in self.regions:
             in_doubt &= self._plain(self.regions["obstacle"], state) > 0
-        return xp.where(
-            in_doubt, np.inf, xp.where(self._among_finite(self.surface.values, state) == -np.inf, 0, error)
-        )
+        return xp.where(in_doubt, np.inf, xp.where(self._among_finite(self.surface.values, state) == -np.inf, 0, error))
 
     def control(self, state: State) -> Array:
         if is_traced(*state) or self._needs_model:
@@ -117,7 +112,8 @@ class Tables:
 
     @functools.cached_property
     def feedback(self) -> Any:
-        model, table = self.model, self.table
+        model = self.model
+        table = self.table
         with jax.ensure_compile_time_eval():
             if model is not None and model.traits.closed_loop:
                 return jax.tree_util.Partial(_feedback, model)
@@ -137,14 +133,13 @@ class Tables:
         return [along[part] for along, part in zip(self.mesh.axes(), self.mesh.window, strict=True)]
 
     def variables(self, sign: float) -> Variables:
-        mesh, table = self.mesh, self.table
+        mesh = self.mesh
+        table = self.table
         axes = tuple(f"axis{k}" for k in range(mesh.space.dim))
         shape = len(self.times), mesh.space.regimes, *mesh.shape
         on_nodes = {"value": sign * self.surface.values, "error": self.errors, **self.regions}
         on_nodes |= {} if table.stops is None else {"stop": table.stops.astype(np.int8)}
-        stored: Variables = {
-            name: (("time", "regime", *axes), t.reshape(shape)) for name, t in on_nodes.items()
-        }
+        stored: Variables = {name: (("time", "regime", *axes), t.reshape(shape)) for name, t in on_nodes.items()}
         for name, controls in (("control", table.controls), ("rival_control", table.rivals)):
             if controls is not None and len(controls):
                 stored[name] = ("component", "time", "regime", *axes), controls.reshape(-1, *shape)
@@ -159,18 +154,15 @@ class Tables:
         return stored
 
     @classmethod
-    def restore(
-        cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any
-    ) -> Tables:
-        space, sign = outline.space, outline.sign
+    def restore(cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any) -> Tables:
+        space = outline.space
+        sign = outline.sign
         mesh = _stored_mesh(space, stored)
         values = sign * stored["value"].reshape(-1)
         flat = {name: array.reshape(-1, len(values)) for name, array in stored.items() if array.ndim > 2}
         stops = flat["stop"][0] > 0 if "stop" in flat else None
         controls = flat.get("control", np.zeros((0, len(values))))
-        table = PolicyTable(
-            controls, flat.get("rival_control"), stops, bool(stored["interpolate_control"].item())
-        )
+        table = PolicyTable(controls, flat.get("rival_control"), stops, bool(stored["interpolate_control"].item()))
         regions = {name: flat[name][0] for name in REGIONS if name in flat}
         surface = Surface(mesh, values, bool(stored["high_order"].item()))
         return cls(model, surface, stored["time"], flat["error"][0], regions, table)
@@ -178,16 +170,12 @@ class Tables:
     def _in_time(self, at_layer: Callable[[Array, Array], Array], state: State) -> Array:
         if len(self.times) == 1:
             return at_layer(state.y, state.regime)
-        xp, regimes, (before, share) = (
-            namespace(*state),
-            self.mesh.space.regimes,
-            time_slices(self.times, state.t),
-        )
+        xp = namespace(*state)
+        regimes = self.mesh.space.regimes
+        before, share = time_slices(self.times, state.t)
         now, then = (at_layer(state.y, (before + k) * regimes + state.regime) for k in (0, 1))
         finite = (now > -np.inf) & (then > -np.inf)
-        return xp.where(
-            finite, (1 - share) * xp.where(finite, now, 0) + share * xp.where(finite, then, 0), -np.inf
-        )
+        return xp.where(finite, (1 - share) * xp.where(finite, now, 0) + share * xp.where(finite, then, 0), -np.inf)
 
     def _plain(self, table: np.ndarray, state: State) -> Array:
         return self._in_time(functools.partial(interpolate, self.mesh, table), state)
@@ -243,9 +231,7 @@ class Tables:
 
     @functools.cached_property
     def _rates(self) -> np.ndarray:
-        known = np.where(self.surface.values > -np.inf, self.surface.values, np.nan).reshape(
-            len(self.times), -1
-        )
+        known = np.where(self.surface.values > -np.inf, self.surface.values, np.nan).reshape(len(self.times), -1)
         return np.nan_to_num(
             np.gradient(known, self.times, axis=0, edge_order=2 if len(known) > 2 else 1), nan=-np.inf
         ).reshape(-1)

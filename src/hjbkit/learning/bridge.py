@@ -15,17 +15,15 @@ from hjbkit.problem.space import space_of
 
 class Bridge:
     def __init__(self, env: Any, states: Sequence[Axis], observe: Callable[[Any], Any] | None) -> None:
-        if not all(hasattr(env, name) for name in ("reset", "step", "action_space")) or hasattr(
-            env, "num_envs"
-        ):
+        if not all(hasattr(env, name) for name in ("reset", "step", "action_space")) or hasattr(env, "num_envs"):
             raise ProblemError(
                 f"`env` must be one Gymnasium environment, from gymnasium.make or hk.make_env, not {env!r:.80}."
             )
         if not (observe is None or callable(observe)):
-            raise ProblemError(
-                f"`observe` must be a function from an observation to a state, not {observe!r:.80}."
-            )
-        self.space, self.observe, self.actions = space_of(states), observe, env.action_space
+            raise ProblemError(f"`observe` must be a function from an observation to a state, not {observe!r:.80}.")
+        self.space = space_of(states)
+        self.observe = observe
+        self.actions = env.action_space
         self.controls: Choices | Box
         if isinstance(self.actions, spaces.Discrete):
             self.controls = Choices(self.actions.start + np.arange(self.actions.n))

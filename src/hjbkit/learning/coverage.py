@@ -32,7 +32,8 @@ class Coverage:
 
     @classmethod
     def of(cls, frame: Frame, log: Log) -> Coverage:
-        states, controls = tuple(range(frame.dim)), range(frame.dim, len(frame.kinds))
+        states = tuple(range(frame.dim))
+        controls = range(frame.dim, len(frame.kinds))
         subsets = [(*states, control) for control in controls] or [states]
         if frame.dim > len(CELLS):
             subsets = [*itertools.combinations(states, 2), *itertools.product(states, controls)]
@@ -43,7 +44,8 @@ class Coverage:
             frame.place(np.hstack([half.y + stop * half.move for stop in stops]), np.tile(half.u, len(stops)))
             for half in halves
         ]
-        tables, reaches = [], []
+        tables = []
+        reaches = []
         for subset in subsets:
             one, other = (_visited(frame, subset, shares) for shares in visits)
             gaps = [_distance(frame, subset, marked) for marked in (one, other)]
@@ -55,15 +57,18 @@ class Coverage:
 
     def thinness(self, frame: Frame, y: Array, u: Array) -> Array:
         """Zero where the log reaches and one where it does not, then slowly rising, to show the way back."""
-        xp, (inputs, shapes) = namespace(y), map(np.array, zip(*self.layout, strict=True))
+        xp = namespace(y)
+        inputs, shapes = map(np.array, zip(*self.layout, strict=True))
         is_label = np.array(frame.kinds)[inputs] == "label"
         position = frame.place(y, u).T[..., inputs] * np.where(is_label, LABELS, shapes - 1) - 0.5 * is_label
         below = xp.clip(xp.floor(position + 0.5 * is_label), 0, shapes - 2 + is_label)
-        strides, sizes = np.cumprod(shapes[:, ::-1], axis=1)[:, ::-1] // shapes, shapes.prod(axis=1)
+        strides = np.cumprod(shapes[:, ::-1], axis=1)[:, ::-1] // shapes
+        sizes = shapes.prod(axis=1)
         sides = np.array([*itertools.product(*(range(1 if label else 2) for label in is_label.all(axis=0)))])
         first = sum(below[..., k] * strides[:, k] for k in range(inputs.shape[1])) + sizes.cumsum() - sizes
         index = first.astype(np.int32)[..., None] + (strides @ sides.T).astype(np.int32)
-        corners, share = self.tables.take(index, mode="clip"), position - below
+        corners = self.tables.take(index, mode="clip")
+        share = position - below
         for k in np.flatnonzero(sides.any(axis=0)):
             near, far = xp.split(corners, 2, axis=-1)
             corners = near + share[..., k, None] * (far - near)
@@ -76,10 +81,10 @@ def _visited(frame: Frame, subset: tuple[int, ...], shares: np.ndarray) -> np.nd
     """The corners of the cells that hold data."""
     cells = CELLS[sum(k < frame.dim for k in subset) - 1]
     counts = [
-        len(frame.choices) if frame.kinds[k] == "label" else cells if k < frame.dim else CONTROL_CELLS
-        for k in subset
+        len(frame.choices) if frame.kinds[k] == "label" else cells if k < frame.dim else CONTROL_CELLS for k in subset
     ]
-    marked, corners = np.zeros(counts, bool), [frame.kinds[k] != "label" for k in subset]
+    marked = np.zeros(counts, bool)
+    corners = [frame.kinds[k] != "label" for k in subset]
     index = [
         np.minimum(shares[k] * (count if spread else LABELS), count - 1).astype(int)
         for k, count, spread in zip(subset, counts, corners, strict=True)
@@ -96,7 +101,8 @@ def _distance(frame: Frame, subset: tuple[int, ...], marked: np.ndarray) -> np.n
     if subset[-1] >= frame.dim:
         by_control = np.stack([_distance(frame, subset[:-1], part) for part in np.moveaxis(marked, -1, 0)])
         if frame.kinds[subset[-1]] == "line":
-            lower, higher = np.minimum.accumulate(by_control), np.minimum.accumulate(by_control[::-1])[::-1]
+            lower = np.minimum.accumulate(by_control)
+            higher = np.minimum.accumulate(by_control[::-1])[::-1]
             by_control = np.maximum(lower, higher)
         return np.moveaxis(by_control, 0, -1)
     if not marked.any():

@@ -14,7 +14,8 @@ from hjbkit.problem.problem import Problem
 from hjbkit.solution.solution import Solution
 from hjbkit.solving.verbs import solve
 
-FOLDS, STANDARD_ERRORS = 5, 1.5
+FOLDS = 5
+STANDARD_ERRORS = 1.5
 
 
 def best_effort(problem: Problem, points: tuple[int, ...]) -> Solution:

@@ -14,7 +14,8 @@ from hjbkit.model.space import Space
 from hjbkit.runtime.arrays import Array, namespace, static, total
 
 MOST_BALLS = 24
-MOST_ENDS, MOST_LIVE = 400, 50_000
+MOST_ENDS = 400
+MOST_LIVE = 50_000
 FAR = 10.0
 """A threshold on one axis is a ball of this radius that ignores the other axes."""
 NEAR = 0.005
@@ -40,7 +41,8 @@ class Endings:
 
     def depths(self, y: Array) -> Array:
         """From states (..., d) to (..., ends): negative inside an end, and huge for a face that is none."""
-        xp, share = namespace(y), self._share(y)
+        xp = namespace(y)
+        share = self._share(y)
         faces = xp.concatenate([share, 1 - share], axis=-1) + 1e3 * (np.array(self.ends).T.ravel() != "exit")
         return xp.concatenate([faces, self.levels(y)], axis=-1)
 
@@ -50,7 +52,8 @@ class Endings:
 
     def clearance(self, y: np.ndarray, reach: np.ndarray) -> np.ndarray:
         """The distance of states (d, rows) from the nearest end or wall, in units of `reach`."""
-        share, reach = self._share(y.T).T, reach / np.ptp(self.window, axis=0)[:, None]
+        share = self._share(y.T).T
+        reach = reach / np.ptp(self.window, axis=0)[:, None]
         room = np.full(y.shape[1], np.inf)
         for axis, side in np.argwhere(~np.isin(self.ends, ["open", "periodic"])):
             room = np.minimum(room, np.abs(share[axis] - side) / reach[axis])
@@ -65,8 +68,10 @@ class Endings:
 def find_endings(space: Space, log: Log, room: int = 0) -> Endings:
     """Faces that the log shows to be exits or walls become so. There is `room` for at least that many balls."""
     start, stop = (((y - space.window[0]) / space.width).T for y in (log.y, log.next_y))
-    live, final = np.vstack([start, stop[~log.ended]]), stop[log.ended]
-    wraps, faces = space.faces("periodic")[0, :, 0], np.array(space.ends, dtype=object)
+    live = np.vstack([start, stop[~log.ended]])
+    final = stop[log.ended]
+    wraps = space.faces("periodic")[0, :, 0]
+    faces = np.array(space.ends, dtype=object)
     edges = np.array([live.min(axis=0), live.max(axis=0)])
     for axis, side in np.argwhere(faces == "open"):
         if abs(edges[side, axis] - side) < 1e-6 and np.sum(np.abs(stop[:, axis] - side) < 1e-6) > 2:
@@ -74,7 +79,8 @@ def find_endings(space: Space, log: Log, room: int = 0) -> Endings:
 
     beyond = np.array([final < edges[0], final > edges[1]]).swapaxes(1, 2) & ~wraps[:, None]
     balls: list[EndRegion] = []
-    search, left = None, np.ones(len(final), bool)
+    search = None
+    left = np.ones(len(final), bool)
     if not beyond.any(axis=(0, 1)).all():
         search = _BallSearch(live, final, final - start[log.ended], wraps)
     while left.any() and len(balls) < MOST_BALLS:
@@ -86,20 +92,20 @@ def find_endings(space: Space, log: Log, room: int = 0) -> Endings:
         if search and counts.max() < 0.5 * left.sum():
             ball, inside = search.best(left)
             if inside.sum() > 2 * counts.max():
-                balls, left = [*balls, ball], left & ~inside
+                balls = [*balls, ball]
+                left = left & ~inside
                 continue
         if not explained.any():
             break
         outward = 2 * side - 1
-        last, first = outward * edges[side, axis], np.min(outward * final[explained, axis])
+        last = outward * edges[side, axis]
+        first = np.min(outward * final[explained, axis])
         if first <= side + NEAR or last - NEAR <= side <= first:
             faces[axis, side] = "exit"
         if not last - NEAR <= side <= first + NEAR:
             exact = np.sum(outward * final[explained, axis] < first + 1e-6) > 1
             unit = np.eye(space.dim)[axis]
-            balls.append(
-                EndRegion(unit * outward * ((first if exact else (first + last) / 2) + FAR), unit, FAR)
-            )
+            balls.append(EndRegion(unit * outward * ((first if exact else (first + last) / 2) + FAR), unit, FAR))
         left &= ~explained
 
     count = max(room, 2 * math.ceil(len(balls) / 2))
@@ -111,7 +117,8 @@ def find_endings(space: Space, log: Log, room: int = 0) -> Endings:
 
 
 def _distance(one: Array, other: Array, axes: Array, wraps: np.ndarray) -> Array:
-    xp, offset = namespace(one, other), one - other
+    xp = namespace(one, other)
+    offset = one - other
     if wraps.any():
         offset = offset - wraps * xp.round(offset)
     return xp.sqrt(total(xp.moveaxis(axes * offset**2, -1, 0)) + 1e-30)
@@ -121,8 +128,11 @@ class _BallSearch:
     """Balls in all axes, or in one or two of them, that reach up to the nearest state that went on."""
 
     def __init__(self, live: np.ndarray, final: np.ndarray, heading: np.ndarray, wraps: np.ndarray) -> None:
-        self.final, self.heading, self.wraps = final, heading, wraps
-        self.random, dim = np.random.default_rng(0), len(wraps)
+        self.final = final
+        self.heading = heading
+        self.wraps = wraps
+        self.random = np.random.default_rng(0)
+        dim = len(wraps)
         live = np.vstack([live[:: 1 + len(live) // MOST_LIVE], final - heading])
         subsets = {*itertools.combinations(range(dim), 1), *itertools.combinations(range(dim), 2)}
         self.period = np.where(wraps, 1.0, 1e3)

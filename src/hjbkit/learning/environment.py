@@ -34,26 +34,26 @@ class Environment(gymnasium.Env):
 
     @float64
     def __init__(self, problem: Problem, frequency: float, duration: float | None = None) -> None:
-        model, sizes = problem.model, scales(problem.model)
-        self.problem, self.frequency = problem, as_positive("`frequency`", frequency)
-        self.dt, rate = 1 / self.frequency, float(model.discount_rate)
+        model = problem.model
+        sizes = scales(problem.model)
+        self.problem = problem
+        self.frequency = as_positive("`frequency`", frequency)
+        self.dt = 1 / self.frequency
+        rate = float(model.discount_rate)
         lifetime = min(5 / rate if rate else np.inf, 10 * sizes.longest_crossing)
         if duration is None:
             duration = float(model.horizon) if model.traits.timed else lifetime
         self.duration = as_positive("`duration`", duration)
         self.ruin = -10 * (sizes.payoff_size or 1) * min(float(model.horizon), 1 / rate if rate else lifetime)
         """What it pays to break a constraint, or to go where the model is undefined."""
-        self.observation_space, self.action_space = _observations(problem), _actions(problem)
+        self.observation_space = _observations(problem)
+        self.action_space = _actions(problem)
         pace = max(1 / sizes.crossing_time, sizes.switching_rate / 10, 1 / float(model.horizon))
         parts = min(math.ceil(STEPS_PER_CROSSING * pace * self.dt), 10**5)
         self._ticker = Ticker(
             replace(model.with_functions(discount_rate=None), discount_rate=np.float64(0)), self.dt, parts
         )
-        self._observed = [
-            *range(problem.space.dim),
-            *[-3] * model.traits.switching,
-            *[-4] * model.traits.timed,
-        ]
+        self._observed = [*range(problem.space.dim), *[-3] * model.traits.switching, *[-4] * model.traits.timed]
         self._last_step = math.ceil(self.duration * self.frequency - 1e-6)
         self._row: np.ndarray | None = None
 
@@ -67,14 +67,18 @@ class Environment(gymnasium.Env):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """`options` may fix the start's "state", "regime" and "t"."""
         super().reset(seed=seed)
-        space, options, random = self.problem.space, options or {}, self.np_random
-        t, regime = options.get("t", 0.0), options.get("regime", random.integers(space.regimes))
+        space = self.problem.space
+        options = options or {}
+        random = self.np_random
+        t = options.get("t", 0.0)
+        regime = options.get("regime", random.integers(space.regimes))
         x = options["state"] if "state" in options else self._free_state()
         start = read(space, float(self.problem.model.horizon), x, t, regime, past_open=True).state
         if len(start.t) != 1:
             raise ProblemError(f"An episode starts from one state, not from {len(start.t)}.")
         self._row = np.hstack([space.to_user(start.y)[:, 0], start.t, start.regime, 0, 0])
-        self._chance, self._steps = (float(random.integers(2**52)), random.random()), 0
+        self._chance = (float(random.integers(2**52)), random.random())
+        self._steps = 0
         self._held: tuple[float, ...] | None = None
         self._ahead: list[np.ndarray] = []
         self._run = 1
@@ -82,17 +86,18 @@ class Environment(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._row is None:
-            raise gymnasium.error.ResetNeeded(
-                "Call `reset` before the first step and after an episode has terminated."
-            )
+            raise gymnasium.error.ResetNeeded("Call `reset` before the first step and after an episode has terminated.")
         held = self._read(action)
         if held != self._held or not self._ahead:
             # Chance depends on the step's number alone, so a repeated action's steps can be computed ahead.
             self._run = min(4 * self._run, AHEAD) if held == self._held else 1
             rows = self._ticker(self._row, held, self._chance, self._steps, self._run)
-            self._held, self._ahead = held, list(rows[self._run - 1 :: -1])
-        row, self._steps = self._ahead.pop(), self._steps + 1
-        reward, event = float(row[-2]), int(row[-1])
+            self._held = held
+            self._ahead = list(rows[self._run - 1 :: -1])
+        row = self._ahead.pop()
+        self._steps = self._steps + 1
+        reward = float(row[-2])
+        event = int(row[-1])
         ruined = reward == -math.inf or event == Event.UNDEFINED
         self._row = None if event or ruined else row
         info = {} if self._row is not None else {"ended_by": str(ENDINGS[event or Event.CONSTRAINT])}
@@ -108,16 +113,15 @@ class Environment(gymnasium.Env):
             numbers = as_array("An action", action).ravel().tolist()
             if len(numbers) == 1 and numbers[0] in range(space.n):
                 return tuple(numbers)
-            raise ProblemError(
-                f"An action is the number of a choice, from 0 to {space.n - 1}, not {action!r:.80}."
-            )
+            raise ProblemError(f"An action is the number of a choice, from 0 to {space.n - 1}, not {action!r:.80}.")
         numbers = as_array("An action", action).ravel().tolist()
         if (len(numbers),) != space.shape or not all(map(math.isfinite, numbers)):
             raise ProblemError(f"An action is a finite array of shape {space.shape}, not {action!r:.80}.")
         return tuple(numbers)
 
     def _free_state(self) -> np.ndarray:
-        space, model = self.problem.space, self.problem.model
+        space = self.problem.space
+        model = self.problem.model
         for count in (8, 4096):
             state = State.of(space.window[0] + space.width * self.np_random.random((space.dim, count)))
             for lane in np.flatnonzero(~in_region(model, state, "target", "obstacle"))[:1]:
@@ -126,7 +130,8 @@ class Environment(gymnasium.Env):
 
 
 def _observations(problem: Problem) -> spaces.Box:
-    space, model = problem.space, problem.model
+    space = problem.space
+    model = problem.model
     endless = np.array([np.where(space.logs, 0, -UNBOUNDED), np.full(space.dim, UNBOUNDED)])
     bounds = [*np.where(space.faces("open")[..., 0], endless, space.bounds[..., 0]).T]
     bounds += [(0, space.regimes - 1)] * model.traits.switching + [(0, model.horizon)] * model.traits.timed
@@ -134,16 +139,17 @@ def _observations(problem: Problem) -> spaces.Box:
 
 
 def _actions(problem: Problem) -> spaces.Discrete | spaces.Box:
-    model, size = problem.model, problem.model.controls.size
+    model = problem.model
+    size = problem.model.controls.size
     if not model.traits.continuous_controls:
         return spaces.Discrete(model.choices.shape[1] + model.traits.stopping)
     if isinstance(problem.controls, Ball):
         low, high = problem.controls.radius * np.array([[-1.0], [1.0]]) + np.zeros(size)
     else:
         bounds = probe(model, landmarks(model))
-        low, high = bounds["low"].min(axis=(1, 2)), bounds["high"].max(axis=(1, 2))
+        low = bounds["low"].min(axis=(1, 2))
+        high = bounds["high"].max(axis=(1, 2))
     low, high = (
-        np.append(side + np.zeros(size), [end] * model.traits.stopping)
-        for side, end in ((low, -1), (high, 1))
+        np.append(side + np.zeros(size), [end] * model.traits.stopping) for side, end in ((low, -1), (high, 1))
     )
     return spaces.Box(low, high, dtype=np.float64)

@@ -76,25 +76,26 @@ class Estimate:
             fate -= PATIENCE * spread / self.motion.crossing_time(self.frame)
         unseen = np.where(self.payoffs.counts > 0, 0, worst - spread / 10)
         # The best path grazes a bad region, whose edge is known only to about a step.
-        balls, endings = slice(2 * self.frame.dim, None), self.endings
+        balls = slice(2 * self.frame.dim, None)
+        endings = self.endings
         bad = (self.payoffs.mean.bounds[1, balls] < (worst + best) / 2) & (endings.radii < FAR)
         endings = dataclasses.replace(endings, radii=endings.radii + bad * endings.blur)
         return dataclasses.replace(self, endings=endings, attitude=Attitude(hazard, np.full(2, fate), unseen))
 
     def hopeful(self, discount_rate: float, daring: float) -> Estimate:
         """The unknown is better than all that was seen, and each end pays the top of its confidence interval."""
-        (worst, best, spread, hazard), counts = self._stakes(discount_rate), self.payoffs.counts
+        worst, best, spread, hazard = self._stakes(discount_rate)
+        counts = self.payoffs.counts
         doubt = 2 * self.payoffs.spreads / np.sqrt(counts.clip(1)) + 3 * spread / (1 + counts) ** 2
         fate = discount_rate * np.array([best + spread, worst])
         attitude = Attitude(daring * hazard, fate, np.where(counts > 0, doubt, best + spread))
-        return dataclasses.replace(
-            self, attitude=attitude, payoffs=dataclasses.replace(self.payoffs, luck=None)
-        )
+        return dataclasses.replace(self, attitude=attitude, payoffs=dataclasses.replace(self.payoffs, luck=None))
 
     def _stakes(self, discount_rate: float) -> tuple[float, float, float, float]:
         """Bounds on the value, a size for it, and a hazard that strikes within part of a window crossing."""
         crossing = self.motion.crossing_time(self.frame)
-        rate, seen = discount_rate or PATIENCE / crossing, self.payoffs.counts > 0
+        rate = discount_rate or PATIENCE / crossing
+        seen = self.payoffs.counts > 0
         values = np.append(self.motion.running.bounds / rate, self.payoffs.mean.bounds[:, seen])
         spread = np.ptp(values) + self.payoffs.spreads.max()
         spread = spread if spread > 1e-3 * np.abs(values).max() else np.abs(values).max() or 1.0
@@ -147,15 +148,19 @@ def _require_rows(count: int, fewest: int) -> None:
 
 def _at(x: Array, u: Array, params: Estimate) -> tuple[Array, Array, Array, Array]:
     """The state in the solvers' coordinates, dx/dy, the position in the frame, and the pace of the clock."""
-    (y, stretch), frame, attitude = params.coordinates(x), params.frame, params.attitude
+    y, stretch = params.coordinates(x)
+    frame = params.frame
+    attitude = params.attitude
     assert attitude is not None
     pace = 1 / (1 + attitude.hazard * params.coverage.thinness(frame, y, frame.coded(u)))
     return y, stretch, frame.place(y, frame.coded(u)), pace
 
 
 def drift(x: Array, u: Array, params: Estimate) -> Array:
-    (y, stretch, shares, pace), motion = _at(x, u, params), params.motion
-    velocity, past = motion.drift(shares), params.frame.overshoot(y) / LEASH
+    y, stretch, shares, pace = _at(x, u, params)
+    motion = params.motion
+    velocity = motion.drift(shares)
+    past = params.frame.overshoot(y) / LEASH
     velocity -= jnp.clip(past - jnp.clip(past, -1, 1), -2, 2) * (jnp.abs(velocity) + motion.speed)
     if motion.variance is not None and any(params.logs):  # Ito's term
         velocity += np.array(params.logs) * motion.variance(shares) / 2
@@ -163,7 +168,8 @@ def drift(x: Array, u: Array, params: Estimate) -> Array:
 
 
 def diffusion(x: Array, u: Array, params: Estimate) -> Array:
-    (_, stretch, shares, pace), motion = _at(x, u, params), params.motion
+    _, stretch, shares, pace = _at(x, u, params)
+    motion = params.motion
     assert motion.variance is not None
     variance = pace * motion.variance(shares)
     size = stretch * jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
@@ -171,7 +177,8 @@ def diffusion(x: Array, u: Array, params: Estimate) -> Array:
 
 
 def running(x: Array, u: Array, params: Estimate) -> Array:
-    (y, _, shares, pace), frame = _at(x, u, params), params.frame
+    y, _, shares, pace = _at(x, u, params)
+    frame = params.frame
     assert params.attitude is not None
     inside = least(0.55 * frame.span - jnp.abs(y - frame.window[0] - frame.span / 2)) >= 0
     return pace * params.motion.running(shares)[0] + (1 - pace) * jnp.where(inside, *params.attitude.fate)

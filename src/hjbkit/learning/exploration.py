@@ -42,38 +42,35 @@ class Plan(NamedTuple):
 
 class Explorer:
     def __init__(self, env: Any, bridge: Bridge, dt: float, steps: int, seed: int) -> None:
-        self.env, self.bridge, self.dt, self.random = env, bridge, dt, np.random.default_rng(seed)
-        space, controls = bridge.space, bridge.controls
+        self.env = env
+        self.bridge = bridge
+        self.dt = dt
+        self.random = np.random.default_rng(seed)
+        space = bridge.space
+        controls = bridge.controls
         self.range = None
         """The continuous controls that are tried, (2, m). An infinite bound moves out as plans press on it."""
         if isinstance(controls, Box):
             low = np.where(np.isfinite(controls.low), controls.low, np.minimum(controls.high - 1, -1))
-            self.range = np.array(
-                [low, np.where(np.isfinite(controls.high), controls.high, np.maximum(low + 1, 1))]
-            )
-        reach = space.window + np.where(space.faces("periodic"), np.inf, FURTHEST * space.width) * [
-            [[-1]],
-            [[1]],
-        ]
+            self.range = np.array([low, np.where(np.isfinite(controls.high), controls.high, np.maximum(low + 1, 1))])
+        reach = space.window + np.where(space.faces("periodic"), np.inf, FURTHEST * space.width) * [[[-1]], [[1]]]
         self._reach = [space.to_user(side)[:, 0].tolist() for side in reach]
         self.x, self.next_x = np.empty((2, steps, space.dim))
         self.u = np.empty((steps, 1 if self.range is None else self.range.shape[1]))
-        self.reward, self.terminated, self.count = np.empty(steps), np.empty(steps, bool), 0
+        self.reward = np.empty(steps)
+        self.terminated = np.empty(steps, bool)
+        self.count = 0
         self._state = bridge.state(env.reset(seed=seed)[0])
 
     @property
     def transitions(self) -> dict[str, np.ndarray]:
-        fields = {
-            name: getattr(self, name)[: self.count] for name in ("x", "u", "reward", "next_x", "terminated")
-        }
+        fields = {name: getattr(self, name)[: self.count] for name in ("x", "u", "reward", "next_x", "terminated")}
         return fields | {"dt": np.full(self.count, self.dt)}
 
     def wander(self, until: int, time_scale: float) -> None:
         """Without a model: random controls, held for 1% to 30% of `time_scale`."""
         while self.count < until:
-            self._hold(
-                self._random_control(), self._steps(0.01 * 30 ** self.random.random() * time_scale), until
-            )
+            self._hold(self._random_control(), self._steps(0.01 * 30 ** self.random.random() * time_scale), until)
 
     def follow(self, plan: Plan, until: int) -> None:
         glance = self._steps(GLANCE * plan.crossing_time)
@@ -90,15 +87,15 @@ class Explorer:
                 self._hold(u if self.range is None else np.clip(u + jitter, *self.range), glance, stop)
 
     def plan(self, states: Sequence[Axis], estimate: Estimate, discount_rate: float, daring: float) -> Plan:
-        space, crossing = self.bridge.space, estimate.motion.crossing_time(estimate.frame)
-        rate, ends = max(discount_rate, 0.1 / crossing), np.array(estimate.endings.ends, dtype=object)
+        space = self.bridge.space
+        crossing = estimate.motion.crossing_time(estimate.frame)
+        rate = max(discount_rate, 0.1 / crossing)
+        ends = np.array(estimate.endings.ends, dtype=object)
         box = space.window + OVERHANG * space.width * (ends.T == "open")[..., None] * [[[-1]], [[1]]]
         bounds = np.array([space.to_user(side)[:, 0] for side in box]).T
         axes = [
             dataclasses.replace(axis, low=low, high=high, ends=tuple(pair))
-            for axis, (low, high), pair in zip(
-                states, bounds, np.where(ends == "open", "reflect", ends), strict=True
-            )
+            for axis, (low, high), pair in zip(states, bounds, np.where(ends == "open", "reflect", ends), strict=True)
         ]
         controls = self.bridge.controls if self.range is None else mesh(self.range[0], self.range[1], LEVELS)
         problem = estimate.hopeful(rate, daring).problem(axes, controls, rate)
@@ -117,7 +114,8 @@ class Explorer:
             self.range = self.range + (pressed & free) * np.ptp(self.range, axis=0) * [[-0.5], [0.5]]
 
     def _planned(self, plan: Plan) -> np.ndarray:
-        space, last = self.bridge.space, len(plan.table) - 1
+        space = self.bridge.space
+        last = len(plan.table) - 1
         position = ((space.from_user(self._state) - plan.low) * plan.scale).clip(-1e9, 1e9).tolist()
         nodes = (
             round(along) % last if ends[0] == "periodic" else min(max(round(along), 0), last)
@@ -136,14 +134,21 @@ class Explorer:
 
     def _hold(self, u: np.ndarray, steps: int, until: int) -> None:
         """Apply one control for some steps, or to the end of the episode."""
-        action, state = self.bridge.action(u if self.range is not None else u[0]), self.bridge.state
-        last, over = min(self.count + steps, until), False
+        action = self.bridge.action(u if self.range is not None else u[0])
+        state = self.bridge.state
+        last = min(self.count + steps, until)
+        over = False
         self.u[self.count : last] = np.ravel(action)
         while self.count < last and not over:
             observation, reward, terminated, truncated, _ = self.env.step(action)
-            row, after = self.count, state(observation)
-            self.x[row], self.next_x[row], self.reward[row] = self._state, after, np.asarray(reward).item()
-            self.terminated[row], self._state, self.count = terminated, after, row + 1
+            row = self.count
+            after = state(observation)
+            self.x[row] = self._state
+            self.next_x[row] = after
+            self.reward[row] = np.asarray(reward).item()
+            self.terminated[row] = terminated
+            self._state = after
+            self.count = row + 1
             over = terminated or truncated
         near = all(low <= x <= high for low, high, x in zip(*self._reach, self._state.tolist(), strict=True))
         if over or not near:

@@ -69,7 +69,9 @@ class FitReport:
 
 def report_on(space: Space, log: Log, estimate: Estimate, first: Estimate, unseen: Log) -> FitReport:
     """`first` was fitted without the transitions `unseen`, and `estimate` to the whole `log`."""
-    frame, motion, going = first.frame, first.motion, unseen.take(~unseen.ended)
+    frame = first.frame
+    motion = first.motion
+    going = unseen.take(~unseen.ended)
     going = going.take(slice(None, None, 1 + len(going.dt) // MOST_SCORED))
     ordinary = is_ordinary(frame, going, going.move - forecast(frame, motion.drift, going).move)
     ordinary &= ~going.walled(frame.span) & has_ordinary_reward(frame, going)
@@ -77,9 +79,7 @@ def report_on(space: Space, log: Log, estimate: Estimate, first: Estimate, unsee
     expected = forecast(frame, motion.drift, going)
     misses = np.sum((going.move - expected.move) ** 2 / going.dt, axis=1)
     step_error = np.sqrt(misses / (np.sum(going.move**2 / going.dt, axis=1) + 1e-300))
-    explained = (
-        0 * misses if motion.variance is None else motion.variance(frame.place(going.y, going.u)).sum(axis=1)
-    )
+    explained = 0 * misses if motion.variance is None else motion.variance(frame.place(going.y, going.u)).sum(axis=1)
     rate = going.reward / going.dt
     reward_miss = np.sqrt(np.mean((rate - expected_reward(frame, motion.running, going, expected)) ** 2))
     size = np.abs(rate).max()
@@ -115,11 +115,10 @@ def _untried(estimate: Estimate, y: np.ndarray) -> np.ndarray:
     """(controls, states). Inside an end nothing needs to be tried."""
     frame = estimate.frame
     if frame.choices is None:
-        low, width = frame.low[frame.dim :], frame.width[frame.dim :]
+        low = frame.low[frame.dim :]
+        width = frame.width[frame.dim :]
         shares = np.linspace(0, 1, 5 if len(low) < 3 else 3)
-        controls = np.array(
-            [low + width * np.array(each) for each in itertools.product(shares, repeat=len(low))]
-        )
+        controls = np.array([low + width * np.array(each) for each in itertools.product(shares, repeat=len(low))])
     else:
         controls = np.arange(len(frame.choices))[:, None]
     thinness = [estimate.coverage.thinness(frame, y, u[:, None] + 0 * y[0]) for u in controls]

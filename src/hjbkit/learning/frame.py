@@ -31,7 +31,8 @@ class Frame:
 
     @classmethod
     def of(cls, space: Space, controls: Any, log: Log) -> Frame:
-        window, periodic = space.window[..., 0], space.faces("periodic")[0, :, 0]
+        window = space.window[..., 0]
+        periodic = space.faces("periodic")[0, :, 0]
         reached = np.hstack([log.y, log.next_y, window.T])
         limit = window + FURTHEST * np.ptp(window, axis=0) * [[-1], [1]]
         box = np.clip([reached.min(axis=1), reached.max(axis=1)], *limit)
@@ -71,7 +72,8 @@ class Frame:
 
     def overshoot(self, y: Array) -> Array:
         """How far states (..., d) are past the box, in window widths."""
-        xp, low = namespace(y), self.low[: self.dim]
+        xp = namespace(y)
+        low = self.low[: self.dim]
         past = (y - xp.clip(y, low, low + self.width[: self.dim])) / self.span
         return past * (np.array(self.kinds[: self.dim]) == "line")
 

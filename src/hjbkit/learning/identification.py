@@ -23,7 +23,8 @@ from hjbkit.problem.problem import Problem, require_controls, require_states
 from hjbkit.problem.space import space_of
 from hjbkit.runtime.threads import long_call
 
-MOST_STATES, MOST_CHOICES = 10, LABELS
+MOST_STATES = 10
+MOST_CHOICES = LABELS
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def identified(
 
 def _axes(states: Sequence[Axis], estimate: Estimate, log: Log) -> list[Axis]:
     """With the ends that were found. An open face far from all data is closed, which spares the padding."""
-    frame, ends = estimate.frame, np.array(estimate.endings.ends, dtype=object)
+    frame = estimate.frame
+    ends = np.array(estimate.endings.ends, dtype=object)
     gaps = np.array([log.y.min(axis=1) - frame.window[0], frame.window[1] - log.y.max(axis=1)]) / frame.span
     ends[(ends == "open") & (estimate.coverage.reach < gaps.T)] = "reflect"
     return [
@@ -88,7 +90,8 @@ def _tried(controls: Any, log: Log) -> Any:
         return Ball(min(controls.radius, np.linalg.norm(log.u, axis=0).max()), controls.dim)
     if controls is None:
         return None
-    sides, seen = (controls.low, controls.high), (log.u.min(axis=1), log.u.max(axis=1))
+    sides = (controls.low, controls.high)
+    seen = (log.u.min(axis=1), log.u.max(axis=1))
     scalar = len(log.u) == 1 and not any(map(np.ndim, sides))
     fixed = [side if not callable(side) else sign * np.inf for sign, side in zip((-1, 1), sides, strict=True)]
     bounds = (bound.clip(fixed[0], fixed[1]).reshape(() if scalar else -1) for bound in seen)
@@ -97,8 +100,10 @@ def _tried(controls: Any, log: Log) -> Any:
 
 def _require_independent_controls(estimate: Estimate, log: Log) -> None:
     """Under a fixed feedback law, the effect of the control cannot be told from that of the state."""
-    frame, few = estimate.frame, log.take(slice(None, None, 1 + len(log.dt) // 4000))
-    shares, shapes = frame.place(few.y, few.u), shapes_for(frame)
+    frame = estimate.frame
+    few = log.take(slice(None, None, 1 + len(log.dt) // 4000))
+    shares = frame.place(few.y, few.u)
+    shapes = shapes_for(frame)
     for k in range(frame.dim, len(shares) if frame.choices is None else 0):
         design = Design(shapes[:k], frame.kinds[:k], shares[:k])
         law = Separable.of(shapes[:k], [design.fit(shares[k], few.dt, 1e-3)])

@@ -14,7 +14,8 @@ from hjbkit.problem.controls import Ball, Box, Choices
 ROUNDING = 1e-5
 """The share by which a logged control may miss its set, as one in float32 does."""
 BLOCKS = 60
-ENOUGH_ROWS, LONGEST_JOINED = 20_000, 0.03
+ENOUGH_ROWS = 20_000
+LONGEST_JOINED = 0.03
 
 
 class Log(NamedTuple):
@@ -44,18 +45,14 @@ class Log(NamedTuple):
     def joined(self, space: Space) -> Log:
         """Very many short steps in a row under one control count as fewer and longer ones, which tell as much."""
         steps = np.abs(self.move / space.width).max(axis=0)
-        length = int(
-            min(len(steps) / ENOUGH_ROWS, (LONGEST_JOINED / (np.quantile(steps, 0.9) + 1e-9)) ** 1.5)
-        )
+        length = int(min(len(steps) / ENOUGH_ROWS, (LONGEST_JOINED / (np.quantile(steps, 0.9) + 1e-9)) ** 1.5))
         if length < 2:
             return self
         follows = (np.abs(self.y[:, 1:] - self.next_y[:, :-1]) < 1e-9 * space.width).all(axis=0)
         follows &= (self.u[:, 1:] == self.u[:, :-1]).all(axis=0) & ~self.ended[1:] & ~self.ended[:-1]
         rows = np.arange(len(steps))
         first = np.flatnonzero((rows - np.maximum.accumulate(rows * np.append(True, ~follows))) % length == 0)
-        move, reward, dt = (
-            np.add.reduceat(part, first, axis=-1) for part in (self.move, self.reward, self.dt)
-        )
+        move, reward, dt = (np.add.reduceat(part, first, axis=-1) for part in (self.move, self.reward, self.dt))
         return Log(self.y[:, first], move, self.u[:, first], reward, dt, self.ended[first])
 
     def folds(self, count: int) -> np.ndarray:
@@ -94,7 +91,8 @@ def _controls(table: _Table, controls: Choices | Box | Ball | None, rows: int) -
         return np.zeros((0, rows))
     columns = table.columns("u")
     table.require_lengths(columns, rows)
-    u, names = np.array(list(columns.values())), ", ".join(columns)
+    u = np.array(list(columns.values()))
+    names = ", ".join(columns)
     if isinstance(controls, Choices):
         sizes = {controls.values[0].size}
     elif isinstance(controls, Ball):

@@ -16,7 +16,8 @@ from hjbkit.runtime.arrays import Array
 
 PRECISION = 1e-3
 PASSES = 5
-SAMPLE, ENOUGH_FOR_NOISE = 4000, 100_000
+SAMPLE = 4000
+ENOUGH_FOR_NOISE = 100_000
 CLEARANCE = 2.5
 """Steps that start within this many standard deviations of an end are bent by it, or seen only if they miss it."""
 
@@ -49,8 +50,10 @@ def forecast(frame: Frame, drift: Separable, log: Log) -> Forecast:
     def velocity(log: Log, ahead: Array) -> np.ndarray:
         return drift(frame.place(log.y + ahead * log.dt, log.u))
 
-    first, rows = velocity(log, 0), _some(log)
-    few, start = log.take(rows), first[:, rows]
+    first = velocity(log, 0)
+    rows = _some(log)
+    few = log.take(rows)
+    start = first[:, rows]
     if np.all(_rms(velocity(few, start / 2) - start) <= PRECISION * _rms(start)):
         return Forecast(first * log.dt, log.y + first * log.dt / 2)
     second = velocity(log, first / 2)
@@ -66,11 +69,15 @@ def fit_motion(frame: Frame, log: Log, clearance: Callable[..., np.ndarray], lik
     The regressors lie on the forecast path and never on the true one, which would tie them to the noise.
     """
     fitter = _Fitter(frame, like)
-    middle, target, weights = log.y, log.move / log.dt, np.tile(log.dt, (frame.dim, 1))
+    middle = log.y
+    target = log.move / log.dt
+    weights = np.tile(log.dt, (frame.dim, 1))
     fits: list[Fit] = []
-    variance, before = None, 0 * log.move
+    variance = None
+    before = 0 * log.move
     for number in range(PASSES):
-        design, precision = fitter.design(middle, log.u), PRECISION * (1 if number else 10)
+        design = fitter.design(middle, log.u)
+        precision = PRECISION * (1 if number else 10)
         starts = [fit.terms for fit in fits] if number > 1 else [()] * frame.dim
         fits = [design.fit(target[k], weights[k], precision, starts[k]) for k in range(frame.dim)]
         drift = fitter.separable("drift", [_widened(fit, 1) for fit in fits])
@@ -83,7 +90,9 @@ def fit_motion(frame: Frame, log: Log, clearance: Callable[..., np.ndarray], lik
         change = _rms(expected.move - before) - 0.02 * _rms(miss)
         if number > (variance is not None) and np.all(change <= PRECISION * _rms(log.move)):
             break
-        middle, before, weights = expected.middle, expected.move, np.tile(log.dt * trusted, (frame.dim, 1))
+        middle = expected.middle
+        before = expected.move
+        weights = np.tile(log.dt * trusted, (frame.dim, 1))
         target = drift(frame.place(middle, log.u)) + miss / log.dt
         if variance is not None:
             local = variance(frame.place(log.y, log.u))
@@ -96,7 +105,9 @@ def fit_motion(frame: Frame, log: Log, clearance: Callable[..., np.ndarray], lik
 
 class _Fitter:
     def __init__(self, frame: Frame, like: Motion | None) -> None:
-        self.frame, self.shapes, self.like = frame, shapes_for(frame), like
+        self.frame = frame
+        self.shapes = shapes_for(frame)
+        self.like = like
 
     def design(self, y: np.ndarray, u: np.ndarray) -> Design:
         return Design(self.shapes, self.frame.kinds, self.frame.place(y, u))
@@ -148,26 +159,28 @@ def _clear_of_ends(
 
 
 def _noise(fitter: _Fitter, drift: Separable, log: Log, expected: Forecast) -> tuple[Separable | None, Array]:
-    log, expected = log.take(rows := _some(log, ENOUGH_FOR_NOISE)), expected.take(rows)
-    frame, miss = fitter.frame, log.move - expected.move
+    log = log.take(rows := _some(log, ENOUGH_FOR_NOISE))
+    expected = expected.take(rows)
+    frame = fitter.frame
+    miss = log.move - expected.move
     noisy = _is_noise(frame, log, miss)
     if not noisy.any():
         return None, None
     # Within a step the drift acts on the noise. Half of that is undone, and the rest has a known variance.
     bent = drift(frame.place(expected.middle + miss, log.u)) - drift(frame.place(expected.middle, log.u))
-    kicks, echo = (miss - bent * log.dt / 2) / np.sqrt(log.dt), bent**2 * log.dt / 12
+    kicks = (miss - bent * log.dt / 2) / np.sqrt(log.dt)
+    echo = bent**2 * log.dt / 12
     noisy &= np.mean(kicks**2, axis=1) > 2.5 * echo.mean(axis=1)
     if not noisy.any():
         return None, None
-    design, fits = fitter.design(expected.middle, log.u), []
+    design = fitter.design(expected.middle, log.u)
+    fits = []
     for squares in noisy[:, None] * (kicks**2 - echo):
         fit = design.fit(squares, log.dt, 0.02)
         if len(fit.terms) > 1:  # a square's own noise grows with its mean
             local = fitter.separable("variance", [fit])(design.shares)[0].clip(0)
             fit = design.fit(squares, log.dt * (local + 0.05 * squares.mean()) ** -2, 0.02)
-        fits.append(
-            fit._replace(low=max(fit.low / 2, 1e-4 * fit.high), high=2 * fit.high - max(fit.low, 0) * 0.5)
-        )
+        fits.append(fit._replace(low=max(fit.low / 2, 1e-4 * fit.high), high=2 * fit.high - max(fit.low, 0) * 0.5))
     variance = fitter.separable("variance", fits)
     scores = noisy[:, None] * kicks / np.sqrt(variance(design.shares) + 1e-300)
     products = scores @ scores.T + np.diag(~noisy)
@@ -183,12 +196,11 @@ def _is_noise(frame: Frame, log: Log, miss: np.ndarray) -> np.ndarray:
     if not noisy.any():
         return noisy
     rows = _some(log, 10 * SAMPLE)
-    points, kicks = _points(frame, log.take(rows)), (miss / np.sqrt(log.dt))[:, rows]
+    points = _points(frame, log.take(rows))
+    kicks = (miss / np.sqrt(log.dt))[:, rows]
     asked = slice(None, None, 1 + len(points) // SAMPLE)
     neighbour = KDTree(points).query(points[asked], k=2)[1][:, 1]
-    own = np.mean((kicks[:, asked] - kicks[:, neighbour]) ** 2, axis=1) > np.mean(
-        kicks[:, asked] ** 2, axis=1
-    )
+    own = np.mean((kicks[:, asked] - kicks[:, neighbour]) ** 2, axis=1) > np.mean(kicks[:, asked] ** 2, axis=1)
     return noisy & (own | (_rms(miss) > 0.15 * _rms(log.move)))
 
 
@@ -203,7 +215,8 @@ def expected_reward(frame: Frame, running: Separable, log: Log, expected: Foreca
 
 
 def _running(fitter: _Fitter, log: Log, expected: Forecast) -> Separable:
-    frame, rate = fitter.frame, log.reward / log.dt
+    frame = fitter.frame
+    rate = log.reward / log.dt
     design = fitter.design(expected.middle + (log.move - expected.move) / 2, log.u)
 
     def bounded(fit: Fit) -> Separable:
@@ -228,9 +241,7 @@ def _widened(fit: Fit, share: float) -> Fit:
 def _some(log: Log, count: int = SAMPLE) -> Any:
     """At random, as a stride could keep step with the controls."""
     rows = len(log.dt)
-    return (
-        slice(None) if rows <= count else np.sort(np.random.default_rng(0).choice(rows, count, replace=False))
-    )
+    return slice(None) if rows <= count else np.sort(np.random.default_rng(0).choice(rows, count, replace=False))
 
 
 def _rms(rows: np.ndarray) -> np.ndarray:

@@ -31,19 +31,11 @@ from hjbkit.runtime.threads import long_call
 from hjbkit.solution.queries import Policy
 from hjbkit.solution.solution import Solution
 
-LEAST_STEPS, MOST_STEPS = 100, 10**8
-BOLD, MILD = 1.0, 0.01
-ROUNDS = {
-    0.03: BOLD,
-    0.06: BOLD,
-    0.1: MILD,
-    0.14: BOLD,
-    0.22: BOLD,
-    0.32: MILD,
-    0.42: BOLD,
-    0.56: MILD,
-    0.75: MILD,
-}
+LEAST_STEPS = 100
+MOST_STEPS = 10**8
+BOLD = 1.0
+MILD = 0.01
+ROUNDS = {0.03: BOLD, 0.06: BOLD, 0.1: MILD, 0.14: BOLD, 0.22: BOLD, 0.32: MILD, 0.42: BOLD, 0.56: MILD, 0.75: MILD}
 """The share of the steps at which each plan is made, and how much it values the unknown."""
 FINAL_POINTS, SMOOTH_POINTS = (513, 141, 37, 15), (513, 81, 25, 11)
 """By dimension. Noise takes the scheme of high order, which needs fewer."""
@@ -69,10 +61,9 @@ class LearnedSolution(Solution):
         """The report of `identify` on the experience."""
         self.transitions = transitions
         """The experience, as `identify` takes it."""
-        space, self._bridge = self.outline.space, bridge
-        self._walls = [
-            space.to_user(side)[:, 0].clip(np.where(space.logs, 1e-300, -np.inf)) for side in space.walls
-        ]
+        space = self.outline.space
+        self._bridge = bridge
+        self._walls = [space.to_user(side)[:, 0].clip(np.where(space.logs, 1e-300, -np.inf)) for side in space.walls]
 
     def __reduce__(self) -> tuple[Any, ...]:
         plain = Solution(self.problem, self.representation, self.report, self.outline)
@@ -97,12 +88,11 @@ def learn(
 
     `observe` maps an observation to a state. The result's `act(observation)` gives an action.
     """
-    began, rate = time.perf_counter(), as_rate(discount_rate)
-    dt, steps, seed = (
-        as_positive("`dt`", dt),
-        as_count("`steps`", steps, LEAST_STEPS),
-        as_count("`seed`", seed, 0),
-    )
+    began = time.perf_counter()
+    rate = as_rate(discount_rate)
+    dt = as_positive("`dt`", dt)
+    steps = as_count("`steps`", steps, LEAST_STEPS)
+    seed = as_count("`seed`", seed, 0)
     require_states(states)
     bridge = Bridge(env, states, observe)
     _require_small(states, bridge.controls, steps)
@@ -119,21 +109,23 @@ def learn(
 
 
 def _require_small(states: Sequence[Axis], controls: Any, steps: int) -> None:
-    kind, size, most = "discrete actions", len(getattr(controls, "values", ())), MOST_CHOICES
+    kind = "discrete actions"
+    size = len(getattr(controls, "values", ()))
+    most = MOST_CHOICES
     if isinstance(controls, Box):
-        kind, size, most = "continuous actions", controls.low.size, len(LEVELS)
-    for what, count, limit in (
-        ("states", len(states), MOST_STATES),
-        (kind, size, most),
-        ("steps", steps, MOST_STEPS),
-    ):
+        kind = "continuous actions"
+        size = controls.low.size
+        most = len(LEVELS)
+    for what, count, limit in (("states", len(states), MOST_STATES), (kind, size, most), ("steps", steps, MOST_STEPS)):
         if count > limit:
             raise ProblemError(f"`learn` takes up to {limit:,} {what}, not {count:,}.")
 
 
 def _explore(explorer: Explorer, states: Sequence[Axis], rate: float, steps: int) -> Estimate | None:
     """Takes all steps, and gives the last estimate. The environment runs under the user's own JAX settings."""
-    estimate, plan, bridge = None, None, explorer.bridge
+    estimate = None
+    plan = None
+    bridge = explorer.bridge
     for share, daring in [*ROUNDS.items(), (1, None)]:
         until = max(round(share * steps), LEAST_STEPS // 2)
         if plan is None:
@@ -158,16 +150,19 @@ def _solved(
     bridge = explorer.bridge
     seen = read_log(explorer.transitions, bridge.space, bridge.controls)
     found, estimate = identified(states, bridge.controls, rate, seen, like)
-    problem, controls = found.problem, found.problem.controls
+    problem = found.problem
+    controls = found.problem.controls
     # Held choices resolve a value's kinks far better than upwinding does.
     if isinstance(controls, Box) and not problem.model.traits.random:
         problem = problem.replace(controls=mesh(controls.low, controls.high, FINAL_LEVELS))
     solution = best_effort(problem, SMOOTH_POINTS if problem.model.traits.random else FINAL_POINTS)
-    tables, space = solution.representation, found.problem.space
+    tables = solution.representation
+    space = found.problem.space
     assert isinstance(tables, Tables)
     doubt = doubt_at_nodes(problem, estimate, usable(space, seen), tables)
     sample = space.in_all_regimes(space.sample(1024))
-    values, doubts = tables.value(sample), interpolate(tables.mesh, doubt, sample.y)
+    values = tables.value(sample)
+    doubts = interpolate(tables.mesh, doubt, sample.y)
     finite = np.isfinite(values)
     scale = np.ptp(values[finite]) or np.abs(values[finite]).max() or 1
     # Looking ahead times a switch to a fraction of a cell, which is lost on an action that is held for a step.

@@ -30,7 +30,8 @@ class Payoffs:
     def lucky(self, end: Array, level: Array) -> Array:
         position = jnp.clip(level * LEVELS - 0.5, 0, LEVELS - 1)
         below = jnp.minimum(position.astype(np.int32), LEVELS - 2)
-        first, second = self.luck[end, below], self.luck[end, below + 1]
+        first = self.luck[end, below]
+        second = self.luck[end, below + 1]
         return first + (position - below) * (second - first)
 
 
@@ -42,9 +43,12 @@ def nearest_end(endings: Endings, y: np.ndarray) -> np.ndarray:
 
 def fit_payoffs(frame: Frame, endings: Endings, motion: Motion, log: Log, like: Payoffs | None) -> Payoffs:
     """From the steps that ended."""
-    shapes, kinds, count = shapes_for(frame)[: frame.dim], frame.kinds[: frame.dim], 2 * frame.dim
+    shapes = shapes_for(frame)[: frame.dim]
+    kinds = frame.kinds[: frame.dim]
+    count = 2 * frame.dim
     count += len(endings.radii)
-    fits, luck = [Fit([(0,) * frame.dim], np.zeros(1), 0, 0)] * count, np.zeros((count, LEVELS))
+    fits = [Fit([(0,) * frame.dim], np.zeros(1), 0, 0)] * count
+    luck = np.zeros((count, LEVELS))
     ends = nearest_end(endings, log.next_y)
     for end in np.unique(ends[ends >= 0]):
         part = log.take(ends == end)
@@ -69,9 +73,7 @@ def _paid(frame: Frame, motion: Motion, log: Log) -> tuple[np.ndarray, float]:
         on_one_level = np.any(np.ptp(log.next_y, axis=1) < 1e-6 * frame.span)
         whole = not on_one_level and np.std(log.reward - full) < 0.1 * size
         return log.reward - full * (1 if whole else 0.5), 0.6 * size
-    whole_move, move = (
-        forecast(frame, motion.drift, log).move / frame.span[:, None],
-        log.move / frame.span[:, None],
-    )
+    whole_move = forecast(frame, motion.drift, log).move / frame.span[:, None]
+    move = log.move / frame.span[:, None]
     share = np.sum(move * whole_move, axis=0) / (np.sum(whole_move**2, axis=0) + 1e-300)
     return log.reward - full * share.clip(0, 1), 0.2 * size

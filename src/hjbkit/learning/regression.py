@@ -8,8 +8,11 @@ from scipy import sparse
 from hjbkit.learning.frame import LABELS
 from hjbkit.learning.splines import KNOTS, Fit, Shapes, Term, stencil
 
-MOST_ROWS, COARSEST_BINS = 20_000, 10
-MOST_TERMS, SHORTLIST, MOST_ROUNDS = 64, 96, 12
+MOST_ROWS = 20_000
+COARSEST_BINS = 10
+MOST_TERMS = 64
+SHORTLIST = 96
+MOST_ROUNDS = 12
 EVIDENCE = 6.0
 """The squared t-statistic that the plainest term needs. Others need their shapes' cost on top."""
 
@@ -18,12 +21,11 @@ class Design:
     """The positions of the rows. Many are pooled in small bins, so that a finer time step costs no more."""
 
     def __init__(self, shapes: list[Shapes], kinds: tuple[str, ...], shares: np.ndarray) -> None:
-        self.shapes, self.shares = shapes, shares
+        self.shapes = shapes
+        self.shares = shares
         self.bins = _bins(kinds, shares) if len(shares[0]) > MOST_ROWS else np.arange(len(shares[0]))
 
-    def fit(
-        self, target: np.ndarray, weight: np.ndarray, precision: float, start: Sequence[Term] = ()
-    ) -> Fit:
+    def fit(self, target: np.ndarray, weight: np.ndarray, precision: float, start: Sequence[Term] = ()) -> Fit:
         """Stops at a misfit of `precision` times the target's size. The bounds are those of the fitted values."""
         mass = np.bincount(self.bins, weight)
         used = np.flatnonzero(mass)
@@ -42,7 +44,8 @@ def _bins(kinds: tuple[str, ...], shares: np.ndarray) -> np.ndarray:
         counts = [LABELS if kind == "label" else count for kind in kinds]
         return np.ravel_multi_index(tuple((shares.T * counts).T.astype(np.int64)), counts, mode="clip")
 
-    count, sample = 2 ** min(11, 56 // len(kinds)), shares[:, :: 1 + shares.shape[1] // 10**5]
+    count = 2 ** min(11, 56 // len(kinds))
+    sample = shares[:, :: 1 + shares.shape[1] // 10**5]
     while count > COARSEST_BINS and len(np.unique(keys(sample, count))) > 0.6 * MOST_ROWS:
         count //= 2
     return np.unique(keys(shares, count), return_inverse=True)[1]
@@ -50,9 +53,7 @@ def _bins(kinds: tuple[str, ...], shares: np.ndarray) -> np.ndarray:
 
 def _spline_matrix(share: np.ndarray) -> sparse.csr_array:
     index, weights = stencil(share)
-    return sparse.csr_array(
-        (weights.ravel(), index.ravel(), np.arange(0, index.size + 1, 3)), (len(share), KNOTS + 2)
-    )
+    return sparse.csr_array((weights.ravel(), index.ravel(), np.arange(0, index.size + 1, 3)), (len(share), KNOTS + 2))
 
 
 class _Search:
@@ -66,7 +67,8 @@ class _Search:
         weight: np.ndarray,
         precision: float,
     ) -> None:
-        self.shapes, self.splines = shapes, splines
+        self.shapes = shapes
+        self.splines = splines
         self.root = np.sqrt(weight / weight.sum())
         self.target = self.root * target
         spread = np.sum((self.target - self.root * (self.root @ self.target)) ** 2)
@@ -115,7 +117,8 @@ class _Search:
             worst = 1 + worth[1:].argmin()
             if worth[worst] > 0.8 * self._noise(self.target - weights @ columns, len(terms)):
                 break
-            terms, columns = terms[:worst] + terms[worst + 1 :], np.delete(columns, worst, axis=0)
+            terms = terms[:worst] + terms[worst + 1 :]
+            columns = np.delete(columns, worst, axis=0)
         return terms
 
     def _grown(self, terms: list[Term]) -> list[Term]:
@@ -124,29 +127,34 @@ class _Search:
         if residual @ residual <= self.enough or not (candidates := self._shortlist(terms, residual)):
             return terms
         # Each candidate counts for what it adds to the terms so far.
-        columns, terms = self._columns(candidates), list(terms)
+        columns = self._columns(candidates)
+        terms = list(terms)
         least = 1e-7 * np.einsum("ij,ij->i", columns, columns) + 1e-9
         columns -= (columns @ basis.T) @ basis
-        gram, pull = columns @ columns.T, columns @ residual
-        mixtures, costs = np.eye(len(candidates)), np.array([self._cost(term) for term in candidates])
-        untried, first = np.ones(len(candidates), bool), 0.0
+        gram = columns @ columns.T
+        pull = columns @ residual
+        mixtures = np.eye(len(candidates))
+        costs = np.array([self._cost(term) for term in candidates])
+        untried = np.ones(len(candidates), bool)
+        first = 0.0
         while len(terms) < min(MOST_TERMS, len(residual) // 3 + 1) and residual @ residual > self.enough:
-            merit = (
-                np.where(untried & (gram.diagonal() > least), pull**2 / gram.diagonal().clip(least), 0)
-                / costs
-            )
-            best, noise = merit.argmax(), self._noise(residual, len(terms))
+            merit = np.where(untried & (gram.diagonal() > least), pull**2 / gram.diagonal().clip(least), 0) / costs
+            best = merit.argmax()
+            noise = self._noise(residual, len(terms))
             # Once the large gains are taken, a new shortlist serves better than the rest of this one.
             if merit[best] <= max(noise, first / 300):
                 break
-            untried[best], column = False, mixtures[best] @ columns
+            untried[best] = False
+            column = mixtures[best] @ columns
             # This t-statistic is robust to uneven noise, and is at most the number of rows that agree.
             agreement = pull[best] ** 2 / np.sum((column * residual) ** 2)
             if agreement > costs[best] * 0.8 or (agreement > 2.5 and merit[best] > 10 * noise):
                 terms.append(candidates[best])
-                along, first = gram[best] / gram[best, best], first or merit[best]
+                along = gram[best] / gram[best, best]
+                first = first or merit[best]
                 residual = residual - pull[best] / gram[best, best] * column
-                mixtures, pull = mixtures - np.outer(along, mixtures[best]), pull - along * pull[best]
+                mixtures = mixtures - np.outer(along, mixtures[best])
+                pull = pull - along * pull[best]
                 gram = gram - np.outer(along, gram[best])
         return terms
 

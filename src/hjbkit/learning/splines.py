@@ -24,7 +24,8 @@ Term = tuple[int, ...]
 
 def stencil(share: Array) -> tuple[Array, Array]:
     """The three coefficients of a quadratic spline that count at `share`, and their weights, each (..., 3)."""
-    xp, position = namespace(share), share[..., None] * KNOTS
+    xp = namespace(share)
+    position = share[..., None] * KNOTS
     below = xp.minimum(xp.floor(position), KNOTS - 1)
     s = position - below
     weights = np.array([0.5, 0.5, 0]) + s * (np.array([-1, 1, 0]) + s * np.array([0.5, -1, 0.5]))
@@ -72,9 +73,7 @@ def _label_shapes(choices: np.ndarray) -> Shapes:
     centred = (choices - choices.mean(axis=0)).T
     linear = centred / np.abs(centred).max(axis=1, keepdims=True).clip(1e-300)
     label = np.minimum((np.arange(KNOTS + 2) - 1).clip(0) * LABELS // KNOTS, len(choices) - 1)
-    return Shapes.of(
-        [family[:, label] for family in (*linear[:, None], *(linear**2)[:, None], np.eye(len(choices)))]
-    )
+    return Shapes.of([family[:, label] for family in (*linear[:, None], *(linear**2)[:, None], np.eye(len(choices)))])
 
 
 class Fit(NamedTuple):
@@ -98,9 +97,11 @@ class Separable:
         """With `room` for at least that many products, so that a later fit can reuse compiled code."""
         products = [(k, factors) for k, fit in enumerate(fits) for factors in _merged(shapes, fit)]
         count = max(room, 16 * math.ceil(len(products) / 16))
-        tables, owners = np.zeros((len(shapes), KNOTS + 2, count)), np.zeros((count, len(fits)))
+        tables = np.zeros((len(shapes), KNOTS + 2, count))
+        owners = np.zeros((count, len(fits)))
         for column, (output, factors) in enumerate(products):
-            owners[column, output], tables[..., column] = 1, factors
+            owners[column, output] = 1
+            tables[..., column] = factors
         return cls(tables, owners, np.array([(fit.low, fit.high) for fit in fits]).T)
 
     @property
@@ -127,7 +128,8 @@ _in_lanes = compiled(jax.vmap(Separable.__call__, (None, -1), -1))
 
 def _merged(shapes: list[Shapes], fit: Fit) -> list[list[np.ndarray]]:
     """Terms that differ in one input alone add up to a single product."""
-    left, products = dict(zip(fit.terms, fit.weights, strict=True)), []
+    left = dict(zip(fit.terms, fit.weights, strict=True))
+    products = []
     while left:
         groups = collections.defaultdict(list)
         for term in left:

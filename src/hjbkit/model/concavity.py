@@ -44,7 +44,8 @@ def _is_concave(rows: np.ndarray) -> bool:
 @compiled
 def _along_segments(model: Model, state: State) -> Array:
     """The drift and the running payoff between pairs of trial controls, (points, pairs, d + 1, lanes)."""
-    model, y = model.at(state), state.y
+    model = model.at(state)
+    y = state.y
     ends = model.trials(y)
     between = jnp.linspace(ends, jnp.roll(ends, 1, axis=0), 41)
     return jax.vmap(jax.vmap(lambda u: jnp.vstack([model.drift(y, u), model.running(y, u)])))(between)

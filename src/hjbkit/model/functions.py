@@ -37,11 +37,7 @@ class ModelFunction:
         return jnp.vstack(results).reshape(*self.shape, -1)
 
     def condensed(
-        self,
-        condense: Callable[..., Array],
-        params: list[Array],
-        arguments: tuple[Array, ...],
-        *others: Array,
+        self, condense: Callable[..., Array], params: list[Array], arguments: tuple[Array, ...], *others: Array
     ) -> Array:
         """`condense(result, *others)` at each state, so that a large constant is not repeated for each."""
 

@@ -31,9 +31,7 @@ class Model:
     functions: Functions
     params: list[Array]
     controls: ControlSet  # to choose from. A closed loop has one choice, which means nothing.
-    discount_rate: (
-        Array  # if that varies, its typical size, which only sets scales. Equations use `discount`.
-    )
+    discount_rate: Array  # if that varies, its typical size, which only sets scales. Equations use `discount`.
     horizon: Array
     sign: Array
     origin: Array  # the value that counts as zero
@@ -70,9 +68,7 @@ class Model:
     def later(self, dt: Reals) -> Model:
         return replace(self, t=jnp.minimum(self.t + dt, self.horizon)) if self.traits.timed else self
 
-    def call(
-        self, function: ModelFunction | None, y: States, u: Controls = None, confined: bool = True
-    ) -> Array:
+    def call(self, function: ModelFunction | None, y: States, u: Controls = None, confined: bool = True) -> Array:
         """The user's function as it was written, at the state that `y` stands for."""
         assert function is not None
         x = self.space.to_user(self.space.confine(y) if confined else y)
@@ -96,23 +92,17 @@ class Model:
         """The move that these increments of the Brownian motions cause."""
         if not self.traits.noisy or len(y) <= FEW_ROWS:
             return total(self.noise(y, u) * increments[:, None])
-        return self._from_diffusion(
-            lambda given, by: given @ by if given.ndim == 2 else given * by, y, u, increments
-        )
+        return self._from_diffusion(lambda given, by: given @ by if given.ndim == 2 else given * by, y, u, increments)
 
     def variance(self, y: States, u: Controls) -> States:
         """Along each axis, per unit time."""
         if not self.traits.noisy or len(y) <= FEW_ROWS:
             return total(self.noise(y, u) ** 2)
-        return self._from_diffusion(
-            lambda given: jnp.sum(given.reshape(len(y), -1) ** 2, axis=1), y, u, power=2
-        )
+        return self._from_diffusion(lambda given: jnp.sum(given.reshape(len(y), -1) ** 2, axis=1), y, u, power=2)
 
     def exposure(self, y: States, u: Controls, slope: States) -> Float[Array, "noises lanes"]:
         """How much each Brownian motion moves a function with this slope."""
-        _, pull_back = jax.vjp(
-            functools.partial(self.noise_increment, y, u), jnp.zeros((self.noises, y.shape[-1]))
-        )
+        _, pull_back = jax.vjp(functools.partial(self.noise_increment, y, u), jnp.zeros((self.noises, y.shape[-1])))
         return pull_back(slope + jnp.zeros_like(y))[0]
 
     def _from_diffusion(
@@ -133,11 +123,7 @@ class Model:
 
     def discount(self, y: States, u: Controls) -> Reals:
         """The discount rate: one number for all lanes, unless it varies."""
-        return (
-            self.call(self.functions.discount_rate, y, u)
-            if self.traits.varying_discount
-            else self.discount_rate
-        )
+        return self.call(self.functions.discount_rate, y, u) if self.traits.varying_discount else self.discount_rate
 
     def running(self, y: States, u: Controls) -> Reals:
         return self.sign * self.call(self.functions.running, y, u) - self.discount(y, u) * self.origin
@@ -159,11 +145,7 @@ class Model:
 
     def lumps(self, y: States, nodes: int = EXACT_NODES) -> dict[str, Reals]:
         """The payoffs for ending that the model has."""
-        found = {
-            "exit": self.exit_payoff(y, nodes),
-            "stop": self.stop_payoff(y),
-            "final": self.final_payoff(y),
-        }
+        found = {"exit": self.exit_payoff(y, nodes), "stop": self.stop_payoff(y), "final": self.final_payoff(y)}
         return {name: payoff for name, payoff in found.items() if getattr(self.functions, name)}
 
     def _lump(self, function: ModelFunction | None, y: States, quantile: Array = None) -> Reals:
@@ -176,9 +158,7 @@ class Model:
         return self.call(self.functions.target, y) if self.traits.target else jnp.full(y.shape[-1], jnp.inf)
 
     def obstacle_level(self, y: States) -> Reals:
-        return (
-            self.call(self.functions.obstacle, y) if self.traits.obstacle else jnp.full(y.shape[-1], jnp.inf)
-        )
+        return self.call(self.functions.obstacle, y) if self.traits.obstacle else jnp.full(y.shape[-1], jnp.inf)
 
     def control_set(self, y: States) -> ControlSet:
         """The controls that are allowed at these states."""
@@ -216,9 +196,7 @@ class Model:
 
     def following(self, policy: ModelFunction, stop_rule: ModelFunction | None) -> Model:
         """The closed loop, in which nothing is left to choose. Without a rule, it never stops."""
-        closed = self.with_functions(
-            policy=policy, stop_rule=stop_rule, stop=stop_rule and self.functions.stop
-        )
+        closed = self.with_functions(policy=policy, stop_rule=stop_rule, stop=stop_rule and self.functions.stop)
         limits = self.controls if self.controls.size else None
         return replace(closed, controls=FiniteSet(np.zeros((self.controls.size, 1))), limits=limits)
 

@@ -143,9 +143,7 @@ def _require_generator(model: Model, state: State, entries: np.ndarray) -> None:
     count = model.space.regimes
     matrices = entries.reshape(count, count, *entries.shape[1:])
     off_diagonal = np.where(np.eye(count, dtype=bool)[..., None, None], 0, matrices)
-    bad = (np.abs(matrices.sum(axis=1)) > 1e-6 * np.abs(matrices).sum(axis=1)) | (off_diagonal < 0).any(
-        axis=1
-    )
+    bad = (np.abs(matrices.sum(axis=1)) > 1e-6 * np.abs(matrices).sum(axis=1)) | (off_diagonal < 0).any(axis=1)
     for row, trial, lane in np.argwhere(bad)[:1]:
         raise ProblemError(
             f"`regimes` is no generator matrix: at {describe(model, state, lane)} its row {row} is "
@@ -164,7 +162,8 @@ def scattered(model: Model, y: np.ndarray) -> State:
 def landmarks(model: Model) -> State:
     """Where a new model is tried: all over the window, on its faces and at its centre."""
     space = model.space
-    window, spread = np.asarray(space.window), space.sample(200)
+    window = np.asarray(space.window)
+    spread = space.sample(200)
     on_faces = []
     for side, axis in itertools.product(range(2), range(space.dim)):
         on_faces.append(spread[:, :6].copy())

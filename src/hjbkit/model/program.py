@@ -64,9 +64,7 @@ def _without_numbers(jaxpr: Any) -> tuple[Any, list[Any]]:
         return variable
 
     equations = [
-        eqn.replace(
-            invars=[lift(a, QUICK_POWERS) if eqn.primitive.name == "pow" else lift(a) for a in eqn.invars]
-        )
+        eqn.replace(invars=[lift(a, QUICK_POWERS) if eqn.primitive.name == "pow" else lift(a) for a in eqn.invars])
         for eqn in jaxpr.eqns
     ]
     results = [lift(atom) for atom in jaxpr.outvars]

@@ -18,7 +18,8 @@ def mean_of_quantiles(quantile: Callable[[Array], Array], nodes: int) -> Array:
     """A midpoint rule that is fine in the tails, with the jumps of a discrete lottery located by bisection."""
     levels, weights = _rule(nodes)
     values = jax.vmap(quantile)(levels)
-    steps, lanes = jax.lax.stop_gradient(jnp.diff(values, axis=0)), np.arange(values.shape[-1])
+    steps = jax.lax.stop_gradient(jnp.diff(values, axis=0))
+    lanes = np.arange(values.shape[-1])
 
     def pick(sizes: Array, _: None) -> tuple[Array, Array]:
         largest = first_largest(sizes)
@@ -35,9 +36,9 @@ def mean_of_quantiles(quantile: Callable[[Array], Array], nodes: int) -> Array:
     ends = jnp.asarray(levels)[at], jnp.asarray(levels)[at + 1], values[at, lanes], values[at + 1, lanes]
     low, _, below, above = jax.lax.fori_loop(0, 20, halve, jax.lax.stop_gradient(ends))
     jumps = jnp.where(abs(above - below) > 0.1 * abs(steps[at, lanes]), above - below, 0)
-    return weights @ values + jnp.nan_to_num(
-        jumps * (jnp.asarray(weights.cumsum())[at] - low), posinf=0, neginf=0
-    ).sum(axis=0)
+    return weights @ values + jnp.nan_to_num(jumps * (jnp.asarray(weights.cumsum())[at] - low), posinf=0, neginf=0).sum(
+        axis=0
+    )
 
 
 @functools.cache

@@ -52,9 +52,7 @@ def scales(model: Model) -> Scales:
     rate = float(model.discount_rate)
     origin = float(model.origin)
     running = centred("running", rate * origin)
-    lumps = np.hstack(
-        [centred(name, origin) for name in ["exit"] * model.traits.can_exit + ["stop", "final"]]
-    )
+    lumps = np.hstack([centred(name, origin) for name in ["exit"] * model.traits.can_exit + ["stop", "final"]])
     return Scales(
         crossing_time=1 / fastest,
         longest_crossing=1 / slowest,
@@ -69,20 +67,14 @@ def in_own_units(model: Model) -> Model:
     """With the typical size of a discount rate that varies, and with the unit of each unbounded control."""
     state = scattered(model, model.space.sample(256))
     if model.traits.varying_discount:
-        model = replace(
-            model, discount_rate=np.float64(_median(np.abs(probe(model, state)["discount_rate"])))
-        )
+        model = replace(model, discount_rate=np.float64(_median(np.abs(probe(model, state)["discount_rate"]))))
     controls = model.controls
     if not isinstance(controls, BoxSet) or controls.bounded:
         return model
     idle = _in_unit(model, state, IDLE)
     unbounded = np.broadcast_to(~np.isfinite(idle["high"] - idle["low"]).all(axis=(1, 2)), controls.size)
     unit = np.ones((controls.size, 1))
-    groups = (
-        np.eye(controls.size, dtype=bool)
-        if controls.size <= FEW_CONTROLS
-        else np.ones((1, controls.size), bool)
-    )
+    groups = np.eye(controls.size, dtype=bool) if controls.size <= FEW_CONTROLS else np.ones((1, controls.size), bool)
     for group in groups & unbounded:
         if group.any():
             unit[group] = _unit_of(group, model, state, idle)
@@ -101,10 +93,7 @@ def _unit_of(group: np.ndarray, model: Model, state: State, idle: dict[str, np.n
         with np.errstate(invalid="ignore", over="ignore"):
             change = {name: tried[name] - idle[name] for name in tried}
             if not rate:
-                return (
-                    not np.nanmedian(np.abs(change["running"]).mean(axis=1))
-                    < np.abs(idle["running"]).mean() / 3
-                )
+                return not np.nanmedian(np.abs(change["running"]).mean(axis=1)) < np.abs(idle["running"]).mean() / 3
             others = np.abs(change.get("regimes", 0) + change.get("discount_rate", 0))
             return not np.median(_paces(model, state, change).max(axis=(0, 1))) + np.median(others) < rate
 

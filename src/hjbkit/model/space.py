@@ -73,8 +73,10 @@ class Space:
         if not any(self.logs):
             return y
         # exp(log(b)) is not always b, and a payoff may ask whether the state is on a face.
-        xp, shape = namespace(y, self.window), (2, -1, *[1] * (y.ndim - 1))
-        window, bounds = _at_hand(self.window).reshape(shape), _at_hand(self.bounds).reshape(shape)
+        xp = namespace(y, self.window)
+        shape = (2, -1, *[1] * (y.ndim - 1))
+        window = _at_hand(self.window).reshape(shape)
+        bounds = _at_hand(self.bounds).reshape(shape)
         x = self._on_log_axes(xp.exp, y)
         return x + sum(xp.where(y == window[side], _frozen(bounds[side] - x), 0) for side in range(2))
 
@@ -95,7 +97,9 @@ class Space:
 
     def confine(self, y: States) -> Array:
         """The state that `y` stands for: angles wrapped, and nothing past a wall."""
-        xp, window, walls = namespace(y), _at_hand(self.window), _at_hand(self.walls)
+        xp = namespace(y)
+        window = _at_hand(self.window)
+        walls = _at_hand(self.walls)
         periodic = self.faces("periodic")[0]
         if periodic.any():
             y = xp.where(periodic, y - self.width * xp.floor((y - window[0]) / self.width), y)

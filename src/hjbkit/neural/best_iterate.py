@@ -26,12 +26,11 @@ class BestIterate(NamedTuple):
     def challenged_by(self, critic: Critic) -> BestIterate:
         starts = scattered(critic.model, critic.space.sample(4 * GROUP)[:, -GROUP:])
         value = critic.value(starts)
-        trial, spread = Trial(critic.model, critic, critic.units.time_scale, haste=2), float(np.ptp(value))
+        trial = Trial(critic.model, critic, critic.units.time_scale, haste=2)
+        spread = float(np.ptp(value))
         outcome = trial.earn(starts, spread, jax.random.key(0), hopeless=self.best_score - 0.03 * spread)
         earned = outcome.earned - spread * has_failed(outcome.event)
         score = float(np.mean(earned - np.abs(value - earned) / 2))
         return (
-            self
-            if score < self.best_score - TIE * spread
-            else BestIterate(critic.weights, max(score, self.best_score))
+            self if score < self.best_score - TIE * spread else BestIterate(critic.weights, max(score, self.best_score))
         )

@@ -19,9 +19,12 @@ PAUSE = 50
 
 class Checkpoint:
     def __init__(self, path: Path, training: Training) -> None:
-        self.path, self.training, self.due = path, training, 0.0
+        self.path = path
+        self.training = training
+        self.due = 0.0
         self.unwritten: Progress | None = None
-        model, weights = training.blank.model, training.blank.weights
+        model = training.blank.model
+        weights = training.blank.weights
         outputs = fingerprint(model, model.space.sample(32))
         numbers = [
             *map(int, str(training.seed)),
@@ -60,7 +63,8 @@ class Checkpoint:
 
     def keep(self, progress: Progress) -> None:
         """What the time budget has hurried is not kept, so that a later run can go on at leisure."""
-        schedule, began = progress.schedule, time.perf_counter()
+        schedule = progress.schedule
+        began = time.perf_counter()
         self.unwritten = self.unwritten if schedule.hurried else progress
         if self.unwritten is not None and (began >= self.due or schedule.is_over or schedule.hurried):
             named = {f"part{k}": leaf for k, leaf in enumerate(jax.tree.leaves(self.unwritten))}
@@ -72,10 +76,8 @@ class Checkpoint:
                 {"parts": _names(progress)},
                 {name: ((f"{name}_entry",), part) for name, part in flat.items()},
             )
-            self.due, self.unwritten = (
-                began + PAUSE * (time.perf_counter() - began) * bool(schedule.rounds),
-                None,
-            )
+            self.due = began + PAUSE * (time.perf_counter() - began) * bool(schedule.rounds)
+            self.unwritten = None
 
 
 def _like(leaf: Any, stored: np.ndarray) -> Any:

@@ -51,16 +51,15 @@ class Critic(Smooth):
     @property
     def has_free_level(self) -> bool:
         """Whether only the discount, or rest, ties down a constant added to the value."""
-        return bool(
-            self.model.traits.endless and not self.model.traits.varying_discount and self.units.bend < 1
-        )
+        return bool(self.model.traits.endless and not self.model.traits.varying_discount and self.units.bend < 1)
 
     @query
     def value(self, state: State) -> Array:
         return self.smooth_value(state)
 
     def smooth_value(self, state: State) -> Array:
-        units, output = self.units, self.skeleton.apply(self.weights, self._inputs(state))
+        units = self.units
+        output = self.skeleton.apply(self.weights, self._inputs(state))
         return units.shift + units.scale * jnp.sinh(jnp.clip(units.bend * output, -30, 30)) / units.bend
 
     def local_scale(self, value: Array) -> Array:
@@ -69,7 +68,8 @@ class Critic(Smooth):
 
     @query
     def control(self, state: State) -> Array:
-        model, units = self.model, self.units
+        model = self.model
+        units = self.units
         u = clear_of_cliffs(
             model, self.smooth_value, state, self.greedy(state), 0.15 * units.foresight * units.time_scale
         )
@@ -79,7 +79,8 @@ class Critic(Smooth):
         return with_endgame(model, state, u, self.smooth_value(state), reach, units.time_scale, units.scale)
 
     def greedy(self, state: State) -> Array:
-        model, limit = self.model.at(state), self.units.pace_limit
+        model = self.model.at(state)
+        limit = self.units.pace_limit
         jet = Jet.for_choosing(model, self, state)
         stiffness = self.local_scale(jet.value) * limit
 
@@ -111,5 +112,6 @@ class Critic(Smooth):
         return np.asarray(jax.jit(Skeleton.apply, static_argnums=0)(self.skeleton, self.weights, inputs))
 
     def _inputs(self, state: State) -> Array:
-        horizon, units = self.horizon if self.timed else None, self.units
+        horizon = self.horizon if self.timed else None
+        units = self.units
         return network_inputs(self.space, horizon, state, units.centre, units.half_width)

@@ -69,9 +69,7 @@ def fit(
     def moved(weights: list[Array], step: Array, ways: Any) -> list[Array]:
         return [weight + step.astype(weight.dtype) * way for weight, way in zip(weights, ways, strict=True)]
 
-    def descend(
-        carry: tuple[list[Array], Learner], batch: Array
-    ) -> tuple[tuple[list[Array], Learner], Array]:
+    def descend(carry: tuple[list[Array], Learner], batch: Array) -> tuple[tuple[list[Array], Learner], Array]:
         mean, (weights, moments) = carry
         taken = spread(jax.tree.map(lambda field: field[batch].T, by_state))
         value, gradients = jax.value_and_grad(lambda w: loss(replace(critic, weights=w), taken))(weights)

@@ -11,11 +11,10 @@ def count_inputs(space: Space, timed: bool) -> int:
     return space.dim + int(space.faces("periodic")[0].sum()) + timed + space.regimes * (space.regimes > 1)
 
 
-def network_inputs(
-    space: Space, horizon: Array | None, state: State, centre: Array, half_width: Array
-) -> Array:
+def network_inputs(space: Space, horizon: Array | None, state: State, centre: Array, half_width: Array) -> Array:
     """(inputs, lanes)"""
-    periodic, inputs = space.faces("periodic")[0], [(state.y - centre) / half_width]
+    periodic = space.faces("periodic")[0]
+    inputs = [(state.y - centre) / half_width]
     if periodic.any():
         angles = 2 * np.pi * (state.y - space.window[0]) / space.width
         inputs = [jnp.where(periodic, jnp.cos(angles), inputs[0]), jnp.sin(angles)[periodic[:, 0]]]

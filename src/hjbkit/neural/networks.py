@@ -33,18 +33,18 @@ class ValueNetwork(eqx.Module):
     def new(
         cls, space: Space, inputs: int, noisy: bool, ridges: np.ndarray, random: np.random.Generator
     ) -> ValueNetwork:
-        wide, deep = int(np.clip(32 * np.ceil(inputs / 13), 64, 512)), 64
+        wide = int(np.clip(32 * np.ceil(inputs / 13), 64, 512))
+        deep = 64
         sides, axes, _ = space.faces("exit").nonzero()
         faces = np.zeros((len(axes), inputs + 1))
-        faces[np.arange(len(axes)), axes], faces[:, -1] = 2 * sides - 1, -1
+        faces[np.arange(len(axes)), axes] = 2 * sides - 1
+        faces[:, -1] = -1
         # Noise rounds a root off, and would be thrown about by its curvature.
         roots = len(faces) * (len(faces) <= FEW_FACES and not noisy)
         features = 2 * inputs + bool(len(faces)) + roots
 
         def layer(outputs: int, inputs: int, gain: float) -> np.ndarray:
-            return np.hstack(
-                [random.normal(0, gain / np.sqrt(inputs), (outputs, inputs)), np.zeros((outputs, 1))]
-            )
+            return np.hstack([random.normal(0, gain / np.sqrt(inputs), (outputs, inputs)), np.zeros((outputs, 1))])
 
         first = layer(wide, features, 2.0)
         first[:, inputs : 2 * inputs] *= 0.3
@@ -78,9 +78,7 @@ class ValueNetwork(eqx.Module):
         deep = jax.nn.silu(_affine(self.third, jax.nn.silu(_affine(self.second, ridges))))
         ends = np.cumsum([len(seen), len(ridges)])
         on_seen, on_ridges, on_deep = jnp.split(self.head[0], ends)
-        short_cuts = (
-            on_seen @ seen + on_ridges @ ridges + inputs @ self.quadratic @ inputs / len(inputs) ** 0.5
-        )
+        short_cuts = on_seen @ seen + on_ridges @ ridges + inputs @ self.quadratic @ inputs / len(inputs) ** 0.5
         return short_cuts + _affine(on_deep, deep)
 
 

@@ -58,15 +58,16 @@ class ResidualGradient(KnownKeywords):
         if not 0 <= as_finite("`boundary_share`", self.boundary_share) < 1:
             raise ProblemError(f"`boundary_share` must be at least 0 and below 1, not {self.boundary_share}.")
         if not (callable(self.optimizer) or isinstance(self.optimizer, optax.GradientTransformation)):
-            raise ProblemError(
-                f"`optimizer` must be an Optax one, such as optax.adam, not {self.optimizer!r:.80}."
-            )
+            raise ProblemError(f"`optimizer` must be an Optax one, such as optax.adam, not {self.optimizer!r:.80}.")
 
     def run(self, problem: Problem, model: Model) -> Solution:
         """Solve `model`, which is the problem's own or its closed loop under a policy."""
-        began, random = time.perf_counter(), np.random.default_rng(self.seed)
-        critic, optimizer = self.blank(model, random), _made(self.optimizer, self.learning_rate)
-        moments, per_call = optimizer.init(critic.weights), max(1, STATES_PER_CALL // self.batch)
+        began = time.perf_counter()
+        random = np.random.default_rng(self.seed)
+        critic = self.blank(model, random)
+        optimizer = _made(self.optimizer, self.learning_rate)
+        moments = optimizer.init(critic.weights)
+        per_call = max(1, STATES_PER_CALL // self.batch)
         with showing_progress("Training"):
             for done in range(0, self.steps, per_call):
                 samples = training_states(model, self.boundary_share, per_call * self.batch, random)
@@ -85,17 +86,18 @@ class ResidualGradient(KnownKeywords):
 
     def blank(self, model: Model, random: np.random.Generator) -> Critic:
         """The first network, on the raw states. The paper gives none; here each sigmoid turns inside the window."""
-        space, timed, guess = model.space, model.traits.timed, Units.guess(model, scales(model))
-        extra, angles = count_inputs(space, timed) - space.dim, space.faces("periodic")[0, :, 0]
+        space = model.space
+        timed = model.traits.timed
+        guess = Units.guess(model, scales(model))
+        extra = count_inputs(space, timed) - space.dim
+        angles = space.faces("periodic")[0, :, 0]
         low, high = (
             np.append(np.where(angles, side, face[:, 0]), [side] * extra)
             for side, face in zip((-1, 1), np.asarray(space.window), strict=True)
         )
         slopes = random.normal(0, self.steepness, (self.hidden, len(low))) / (high - low)
         biases = -np.sum(slopes * random.uniform(low, high, slopes.shape), axis=1)
-        network = SigmoidLayer(
-            np.column_stack([slopes, biases]), random.normal(0, 1 / self.hidden, self.hidden)
-        )
+        network = SigmoidLayer(np.column_stack([slopes, biases]), random.normal(0, 1 / self.hidden, self.hidden))
         units = guess._replace(
             centre=0 * guess.centre,
             half_width=0 * guess.centre + 1,
@@ -111,9 +113,7 @@ def training_states(model: Model, boundary_share: float, count: int, random: np.
     """Uniform in the window, or on a face that the process meets. The horizon counts as a face."""
     space, horizon = jax.device_get((model.space, model.horizon))
     unit = random.random((space.dim + 1, count))
-    closed = np.hstack(
-        [~(space.faces("open") | space.faces("periodic"))[..., 0], [[False], [horizon < np.inf]]]
-    )
+    closed = np.hstack([~(space.faces("open") | space.faces("periodic"))[..., 0], [[False], [horizon < np.inf]]])
     sides, axes = closed.nonzero()
     if len(axes):
         lanes = np.flatnonzero(random.random(count) < boundary_share)
@@ -125,19 +125,21 @@ def training_states(model: Model, boundary_share: float, count: int, random: np.
 
 def squared_residual(critic: Critic, state: State) -> Array:
     """The paper's error, by the rules of its section 3, and their like for what it does not cover."""
-    model, y, space = critic.model.at(state), state.y, critic.space
+    model = critic.model.at(state)
+    y = state.y
+    space = critic.space
     fixed = jax.lax.stop_gradient(critic)  # the best control's own change adds nothing
-    jet, u = Jet.of(model, critic, state), fixed.greedy(state)
+    jet = Jet.of(model, critic, state)
+    u = fixed.greedy(state)
     error = going_on(model, y, u, jet, critic.rate(state) if critic.timed else 0)
-    going_is_worth, exit_payoff = (
-        error + model.discount(y, u) * jet.value,
-        model.exit_payoff(y, SAMPLING_NODES),
-    )
+    going_is_worth = error + model.discount(y, u) * jet.value
+    exit_payoff = model.exit_payoff(y, SAMPLING_NODES)
     if model.traits.stopping:
         stopping = model.stop_payoff(y) - jet.value
         error = jnp.where(fixed.stops(state) if model.traits.stop_rule else stopping > error, stopping, error)
 
-    on_face, shaken = y == space.window, model.variance(y, u) > 0
+    on_face = y == space.window
+    shaken = model.variance(y, u) > 0
     if model.traits.noisy:
         walled = (on_face & space.faces("reflect")).any(axis=0) & shaken
         error = jnp.where(walled.any(axis=0), total(jnp.where(walled, jet.gradient, 0)), error)
@@ -157,12 +159,7 @@ def _made(optimizer: Any, rate: float) -> optax.GradientTransformation:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _descend(
-    optimizer: optax.GradientTransformation,
-    batches: int,
-    critic: Critic,
-    moments: Any,
-    samples: State,
-    steps: Array,
+    optimizer: optax.GradientTransformation, batches: int, critic: Critic, moments: Any, samples: State, steps: Array
 ) -> tuple[list[Array], Any, Array]:
     """One step on each batch of the samples, but no more than `steps`. Also gives the mean loss."""
     samples = jax.tree.map(lambda field: field.reshape(*field.shape[:-1], batches, -1), samples)

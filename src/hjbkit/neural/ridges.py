@@ -17,7 +17,8 @@ def ridge_directions(model: Model, random: np.random.Generator) -> np.ndarray:
     Differences of their Hessians are then A' D A with diagonal D, and the quotient of two has the rows of A
     as its eigenvectors.
     """
-    space, none = model.space, np.zeros((0, model.space.dim))
+    space = model.space
+    none = np.zeros((0, model.space.dim))
     if space.dim < 5 or model.traits.closed_loop:
         return none
     half = np.asarray(space.width) / 2

@@ -7,7 +7,8 @@ import numpy as np
 STAGES = 8
 BLOCK = 16
 """Rounds between two looks at the progress."""
-MOST_BLOCKS, MOST_FIRST_BLOCKS = 12, 60
+MOST_BLOCKS = 12
+MOST_FIRST_BLOCKS = 60
 
 
 class Curriculum(NamedTuple):
@@ -48,15 +49,14 @@ class Schedule(NamedTuple):
     def between(self, first: float, last: float, lateness: float = 1) -> np.float64:
         return np.float64(first * (last / first) ** (self.stage / (STAGES - 1)) ** lateness)
 
-    def after_block(
-        self, curriculum: Curriculum, loss: float, watched: np.ndarray, blocks_left: float
-    ) -> Schedule:
+    def after_block(self, curriculum: Curriculum, loss: float, watched: np.ndarray, blocks_left: float) -> Schedule:
         """`blocks_left` is how many more the time budget allows."""
         change = watched - self.watched
         # Jitter takes back its last move, and a value that is still on its way repeats it.
         persists = change @ self.change > 0.3 * np.linalg.norm(change) * np.linalg.norm(self.change)
         drifting = persists and np.abs(change).mean() > 3e-4 * np.ptp(watched)
-        blocks, most = self.blocks + 1, MOST_BLOCKS if self.stage else MOST_FIRST_BLOCKS + 1
+        blocks = self.blocks + 1
+        most = MOST_BLOCKS if self.stage else MOST_FIRST_BLOCKS + 1
         stays = blocks < curriculum.fewest_blocks or (blocks < most and (drifting or loss < 0.8 * self.loss))
         stage = self.stage + (not stays)
         pressed = int(STAGES - min(blocks_left, STAGES))
@@ -66,5 +66,6 @@ class Schedule(NamedTuple):
             and blocks >= blocks_left / (STAGES - stage)
         ):
             pressed = max(pressed, stage + 1)
-        hurried, stage = self.hurried or pressed > stage, max(stage, pressed)
+        hurried = self.hurried or pressed > stage
+        stage = max(stage, pressed)
         return Schedule(stage, blocks * (stage == self.stage), self.rounds, loss, watched, change, hurried)

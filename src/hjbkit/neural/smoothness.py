@@ -21,9 +21,7 @@ def has_pathwise_gradients(model: Model) -> bool:
     if model.functions.regimes and model.functions.regimes.uses:
         return False
     state = scattered(model, space.sample(SEGMENTS))
-    return not _jumps(
-        model, state, 0.02 * space.width * np.random.default_rng(0).uniform(-1, 1, state.y.shape)
-    )
+    return not _jumps(model, state, 0.02 * space.width * np.random.default_rng(0).uniform(-1, 1, state.y.shape))
 
 
 @compiled

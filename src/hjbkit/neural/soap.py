@@ -8,7 +8,8 @@ import optax
 
 from hjbkit.runtime.arrays import Array
 
-MOMENTUM, MEMORY = 0.9, 0.99
+MOMENTUM = 0.9
+MEMORY = 0.99
 
 
 class _Moments(NamedTuple):
@@ -29,15 +30,12 @@ def soap(refresh_every: int) -> optax.GradientTransformation:
         return jnp.zeros((), jnp.int32), list(map(blank, weights))
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        count, moments = state[0] + 1, state[1]
-        directions, moments = zip(
-            *(_step(g, m, count) for g, m in zip(gradients, moments, strict=True)), strict=True
-        )
+        count = state[0] + 1
+        moments = state[1]
+        directions, moments = zip(*(_step(g, m, count) for g, m in zip(gradients, moments, strict=True)), strict=True)
         due = (count % refresh_every == 0) | (count == 4)
         bases = jax.lax.cond(
-            due,
-            lambda: [tuple(map(_eigenbasis, m.covariances)) for m in moments],
-            lambda: [m.bases for m in moments],
+            due, lambda: [tuple(map(_eigenbasis, m.covariances)) for m in moments], lambda: [m.bases for m in moments]
         )
         return list(directions), (count, [m._replace(bases=b) for m, b in zip(moments, bases, strict=True)])
 

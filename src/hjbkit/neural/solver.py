@@ -92,8 +92,11 @@ class Neural(KnownKeywords):
         )
 
     def _training(self, model: Model) -> Training:
-        space, timed, sizes = model.space, model.traits.timed, scales(model)
-        inputs, random = count_inputs(space, timed), np.random.default_rng(self.seed)
+        space = model.space
+        timed = model.traits.timed
+        sizes = scales(model)
+        inputs = count_inputs(space, timed)
+        random = np.random.default_rng(self.seed)
         if self.network is None:
             skeleton, weights = Skeleton.of(
                 ValueNetwork.new(space, inputs, model.traits.noisy, ridge_directions(model, random), random)

@@ -57,18 +57,16 @@ def gather(
     critic: Critic, with_gradients: bool, starts: State, tempo: Tempo, idle_payoff: Array, key: Array
 ) -> tuple[TrainingTargets, State]:
     """One round of lessons, and where the next starts. A running payoff below `idle_payoff` counts as none."""
-    model, lanes, starts = critic.model, len(starts.t), spread(starts)
+    model = critic.model
+    lanes = len(starts.t)
+    starts = spread(starts)
     start_key, probe_key, path_key = jax.random.split(key, 3)
 
     def forward(state: State, key: Array) -> tuple[State, _Row]:
         step_key, fresh_key = jax.random.split(key)
         leg = advance(model, critic, critic.greedy, state, tempo, step_key)
-        row = _Row(
-            state, critic.value(state), critic.gradient(state) if with_gradients else None, leg, step_key
-        )
-        return select(
-            leg.transition.event == 0, leg.transition.state, fresh_starts(model, lanes, fresh_key)
-        ), row
+        row = _Row(state, critic.value(state), critic.gradient(state) if with_gradients else None, leg, step_key)
+        return select(leg.transition.event == 0, leg.transition.state, fresh_starts(model, lanes, fresh_key)), row
 
     def backward(ahead: tuple[Array, Array], inputs: tuple[_Row, Array]) -> tuple[tuple, tuple]:
         row, probed = inputs
@@ -78,16 +76,12 @@ def gather(
             value, gradient = select(probed > value, (probed, unknown), (value, gradient))
         believed = _within(possible, row.value, row.gradient)
         mixed = jax.tree.map(
-            lambda old, new: jnp.where(jnp.isnan(new), old, old + LAMBDA * (new - old)),
-            believed,
-            (value, gradient),
+            lambda old, new: jnp.where(jnp.isnan(new), old, old + LAMBDA * (new - old)), believed, (value, gradient)
         )
         return mixed, (value, gradient)
 
     ends, rows = jax.lax.scan(forward, starts, jax.random.split(path_key, STEPS))
-    probed = (
-        _probe(critic, rows, tempo, probe_key) if model.traits.steered and not model.traits.random else None
-    )
+    probed = _probe(critic, rows, tempo, probe_key) if model.traits.steered and not model.traits.random else None
     lowest, highest = _possible_values(model, rows)
     slack = 0.1 * critic.units.scale  # or errors about a value at the bound would be cut on one side only
     possible = lowest - slack, highest + slack
@@ -114,8 +108,10 @@ def _possible_values(model: Model, rows: _Row) -> tuple[Array, Array]:
     """
     if model.traits.varying_discount:  # no lifetime is known
         return -jnp.inf, jnp.inf
-    state, (lowest, highest) = jax.tree.map(_side_by_side, rows.state), jnp.zeros(2)
-    now, running = model.at(state), _side_by_side(rows.leg.step.running)
+    state = jax.tree.map(_side_by_side, rows.state)
+    lowest, highest = jnp.zeros(2)
+    now = model.at(state)
+    running = _side_by_side(rows.leg.step.running)
     lifetime = jnp.minimum(1 / model.discount_rate, model.horizon)
     lumps = list(now.lumps(state.y, nodes=4).values())
     lumps.append(_side_by_side(jnp.where(rows.leg.transition.event > 0, rows.leg.transition.reward, 0)))
@@ -134,7 +130,9 @@ def _within(possible: tuple[Array, Array], value: Array, gradient: Array) -> tup
 def _one_step_back(
     critic: Critic, row: _Row, ahead: Array, slope_ahead: Array, tempo: Tempo, idle_payoff: Array
 ) -> tuple[Array, Array]:
-    model, state, moved = critic.model.at(row.state), row.state, row.leg.transition
+    model = critic.model.at(row.state)
+    state = row.state
+    moved = row.leg.transition
     value = moved.reward + jnp.where(moved.event == 0, moved.discount * ahead, 0)
     value = jnp.where(has_failed(moved.event), critic.units.shift - RUIN * critic.units.scale, value)
     gradient = None if slope_ahead is None else _costate(model, row, ahead, slope_ahead)
@@ -144,9 +142,7 @@ def _one_step_back(
 
     if not model.traits.timed:  # without a discount, only rest ties the value down
         idle = (jnp.abs(moved.reward) <= idle_payoff * moved.duration) & (moved.event == 0)
-        value, gradient = settled(
-            (model.discount_rate == 0) & _is_still(model, row, tempo) & idle, 0.0, jnp.nan
-        )
+        value, gradient = settled((model.discount_rate == 0) & _is_still(model, row, tempo) & idle, 0.0, jnp.nan)
     if model.traits.stopping:
         payoff, pull_back = jax.vjp(model.stop_payoff, state.y)
         stops = critic.stops(state) if model.traits.stop_rule else payoff > value
@@ -156,7 +152,8 @@ def _one_step_back(
 
 def _costate(model: Model, row: _Row, ahead: Reals, slope_ahead: Array) -> Array:
     """The return's gradient. The controls are held fixed, since at their best they add nothing to it."""
-    leg, fade = row.leg, jnp.exp(-row.leg.step.discount_rate * row.leg.dt)
+    leg = row.leg
+    fade = jnp.exp(-row.leg.step.discount_rate * row.leg.dt)
 
     def outcome(y: States) -> Array:
         step = heun_step(model, row.state._replace(y=y), leg.u, lambda _: leg.step.late_u, leg.dt, row.key)
@@ -175,7 +172,9 @@ def _is_still(model: Model, row: _Row, tempo: Tempo) -> Array:
 
 def _probe(critic: Critic, rows: _Row, tempo: Tempo, key: Array) -> Array:
     """The best probe from the state of each step, (steps, lanes); -inf where none is known."""
-    model, states, lanes = critic.model, rows.state, rows.state.t.shape[-1]
+    model = critic.model
+    states = rows.state
+    lanes = rows.state.t.shape[-1]
     chosen = jax.tree.map(lambda field: _side_by_side(field[PROBED]), states)
     controls = rival_controls(model, critic, chosen, tempo.time_scale, key)
     returns = jax.lax.map(lambda u: probe_returns(model, critic, chosen, u, tempo.time_scale, key), controls)

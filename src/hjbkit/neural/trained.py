@@ -62,9 +62,7 @@ class Trained(Critic):
         if self.obstacle is None:
             return value
         if self.optional_model is None:
-            level = jnp.asarray(self.obstacle.values)[
-                first_largest(-self.obstacle.distances(self.space, state.y))
-            ]
+            level = jnp.asarray(self.obstacle.values)[first_largest(-self.obstacle.distances(self.space, state.y))]
         else:
             level = self.model.at(state).obstacle_level(state.y)
         return jnp.where(level <= 0, -jnp.inf, value)
@@ -76,11 +74,10 @@ class Trained(Critic):
     @query
     def error(self, state: State) -> Array:
         """The gaps of nearby starts, and at least half the mean one. It may grow towards the horizon."""
-        gaps, distances = self.errors.values, jnp.maximum(self.errors.distances(self.space, state.y), 0)
+        gaps = self.errors.values
+        distances = jnp.maximum(self.errors.distances(self.space, state.y), 0)
         nearness = (distances + len(distances) ** (-2 / self.space.dim)) ** -2.0
-        first, last = jnp.maximum(
-            gaps @ nearness / nearness.sum(axis=0), gaps.mean(axis=1, keepdims=True) / 2
-        )
+        first, last = jnp.maximum(gaps @ nearness / nearness.sum(axis=0), gaps.mean(axis=1, keepdims=True) / 2)
         error = first + state.t / self.horizon * jnp.maximum(last - first, 0)
         return jnp.where(self.value(state) == -jnp.inf, 0, error)
 
@@ -104,25 +101,15 @@ class Trained(Critic):
         }
 
     @classmethod
-    def restore(
-        cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any
-    ) -> Trained:
+    def restore(cls, stored: dict[str, np.ndarray], outline: Outline, model: Model | None, network: Any) -> Trained:
         shapes = [stored[f"shape{k}"][1:] for k in range(sum(name.startswith("shape") for name in stored))]
-        weights = [
-            stored.get(f"weight{k}", np.zeros(0, np.float32)).reshape(shape) for k, shape in enumerate(shapes)
-        ]
-        space, timed, built = (
-            outline.space,
-            outline.horizon < np.inf,
-            ARCHITECTURES[stored["architecture"].item()],
-        )
+        weights = [stored.get(f"weight{k}", np.zeros(0, np.float32)).reshape(shape) for k, shape in enumerate(shapes)]
+        space = outline.space
+        timed = outline.horizon < np.inf
+        built = ARCHITECTURES[stored["architecture"].item()]
         if built is None and network is None:
-            raise ProblemError(
-                "This solution has a network of your own. Pass one like it: hk.load(path, network=...)."
-            )
-        skeleton, given = split_users_network(
-            built(*weights) if built else network, count_inputs(space, timed)
-        )
+            raise ProblemError("This solution has a network of your own. Pass one like it: hk.load(path, network=...).")
+        skeleton, given = split_users_network(built(*weights) if built else network, count_inputs(space, timed))
         numbers = Units(
             *(stored[name] if stored[name].ndim > 1 else stored[name].reshape(()) for name in Units._fields)
         )
@@ -141,16 +128,12 @@ class Trained(Critic):
         )
         fits = [w.shape for w in given] == [w.shape for w in weights]
         if not (fits and np.allclose(found.signature(), stored["probe_outputs"], rtol=1e-2, atol=1e-3)):
-            raise ProblemError(
-                "`network` is not built like the one that was saved: its layers or activations differ."
-            )
+            raise ProblemError("`network` is not built like the one that was saved: its layers or activations differ.")
         return jax.device_put(found)
 
 
 def trial_of(problem: Problem, critic: Critic) -> Trial:
-    return Trial(
-        problem.model if critic.model.traits.closed_loop else critic.model, critic, critic.units.time_scale
-    )
+    return Trial(problem.model if critic.model.traits.closed_loop else critic.model, critic, critic.units.time_scale)
 
 
 def examined(
@@ -158,7 +141,8 @@ def examined(
 ) -> tuple[Solution, Verdict]:
     """The solution, with the error that `verify` finds in it."""
     log.info("verifying")
-    model, obstacle = critic.model, None
+    model = critic.model
+    obstacle = None
     if model.traits.obstacle:
         state = State.of(problem.space.sample(4096))
         obstacle = Scatter(state.y, tabulate(model, ["obstacle"], state)["obstacle"])

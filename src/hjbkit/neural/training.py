@@ -25,7 +25,8 @@ from hjbkit.runtime.devices import collected
 from hjbkit.runtime.progress import log
 
 LANES = 256
-FIRST_RATE, LAST_RATE = 7e-3, 7e-5
+FIRST_RATE = 7e-3
+LAST_RATE = 7e-5
 
 
 class Progress(NamedTuple):
@@ -63,11 +64,13 @@ class Training:
 
     @property
     def curriculum(self) -> Curriculum:
-        curriculum, dim = ABRUPT if self.is_abrupt else GENTLE, self.blank.space.dim
+        curriculum = ABRUPT if self.is_abrupt else GENTLE
+        dim = self.blank.space.dim
         return curriculum._replace(fewest_blocks=max(curriculum.fewest_blocks, round(2.3 * np.log10(dim))))
 
     def start(self) -> Progress:
-        weights, schedule = self.blank.weights, Schedule.start(len(self.watched.t))
+        weights = self.blank.weights
+        schedule = Schedule.start(len(self.watched.t))
         return Progress(
             weights,
             self.blank.units,
@@ -97,42 +100,40 @@ class Training:
         return progress._replace(weights=progress.best.weights)
 
     def _round(self, progress: Progress) -> tuple[Progress, TrainingTargets, Array]:
-        schedule, model = progress.schedule, self.blank.model
-        rounds, (key, *fit_keys) = schedule.rounds, _keys(self.seed, schedule.rounds)
-        critic, tempo = self.critic(progress), self._tempo(progress)
-        targets, ends = collected(
-            gather(critic, self.with_gradients, progress.ends, tempo, self.idle_payoff, key)
-        )
+        schedule = progress.schedule
+        model = self.blank.model
+        rounds = schedule.rounds
+        key, *fit_keys = _keys(self.seed, schedule.rounds)
+        critic = self.critic(progress)
+        tempo = self._tempo(progress)
+        targets, ends = collected(gather(critic, self.with_gradients, progress.ends, tempo, self.idle_payoff, key))
 
         passes = 1
         if schedule.stage < 3 and (rounds % BLOCK == 0 or rounds in (1, 2, 4, 8)):
             values, paces = Survey.of(model.space, targets)
             paced = progress.units.paced(paces) if rounds >= 4 else progress.units
             units = paced.sized(values, any(model.space.logs), anew=rounds == 0)
-            progress, passes = progress._replace(units=units), 1 if units is paced else len(fit_keys)
+            progress = progress._replace(units=units)
+            passes = 1 if units is paced else len(fit_keys)
         # More weights jitter more, and a greedy policy takes jitter for gain.
         rate = schedule.between(FIRST_RATE, LAST_RATE, self.curriculum.lateness)
         rate *= min(1, (10 / model.space.dim) ** 0.7) * min(1, (rounds + 1) / 4)
         for key in fit_keys[:passes]:
             span = schedule.between(0.5, 2) / passes
-            weights, learner, loss = collected(
-                fit(self.critic(progress), progress.learner, targets, rate, span, key)
-            )
+            weights, learner, loss = collected(fit(self.critic(progress), progress.learner, targets, rate, span, key))
             progress = progress._replace(weights=weights, learner=learner)
         return progress._replace(ends=ends, schedule=schedule._replace(rounds=rounds + 1)), targets, loss
 
-    def _take_stock(
-        self, progress: Progress, targets: TrainingTargets, loss: float, blocks_left: float
-    ) -> Progress:
-        model, before = self.blank.model, progress.schedule
-        after = before.after_block(
-            self.curriculum, loss, self.critic(progress).value(self.watched), blocks_left
-        )
+    def _take_stock(self, progress: Progress, targets: TrainingTargets, loss: float, blocks_left: float) -> Progress:
+        model = self.blank.model
+        before = progress.schedule
+        after = before.after_block(self.curriculum, loss, self.critic(progress).value(self.watched), blocks_left)
         require_convergence(after)
         if after.is_over and not model.controls.bounded and not after.hurried:
             Survey.of(model.space, targets).require_a_maximum(progress.units)
         log.info("stage %d of %d, round %d, loss %.1e", before.stage + 1, STAGES, after.rounds, loss)
-        best, late = BestIterate(progress.weights, -np.inf), before.stage >= STAGES / 2
+        best = BestIterate(progress.weights, -np.inf)
+        late = before.stage >= STAGES / 2
         if late and self.is_abrupt and model.traits.steered and not (model.traits.random or after.hurried):
             best = progress.best.challenged_by(self.critic(progress))
         progress = progress._replace(schedule=after, best=best)
@@ -140,16 +141,15 @@ class Training:
 
     def _leap(self, progress: Progress) -> Progress:
         """Under a weak discount the value's level creeps to its limit at a known rate, so go most of the way."""
-        units, schedule, model = progress.units, progress.schedule, self.blank.model
-        closed = (
-            BLOCK * MEAN_STEPS * float(model.discount_rate) * self._tempo(progress).share * units.time_scale
-        )
+        units = progress.units
+        schedule = progress.schedule
+        model = self.blank.model
+        closed = BLOCK * MEAN_STEPS * float(model.discount_rate) * self._tempo(progress).share * units.time_scale
         if not (self.critic(progress).has_free_level and 0 < closed < 0.5):
             return progress
         leap = 0.7 * schedule.change.mean() * (1 / closed - 1)
         return progress._replace(
-            units=units._replace(shift=units.shift + leap),
-            schedule=schedule._replace(watched=schedule.watched + leap),
+            units=units._replace(shift=units.shift + leap), schedule=schedule._replace(watched=schedule.watched + leap)
         )
 
     def _tempo(self, progress: Progress) -> Tempo:

@@ -46,8 +46,6 @@ class Units(NamedTuple):
         if on_log_axes and large > 10 * small:  # a power law, which wants the same relative error throughout
             shift, scale, bend = np.array([0, max(small, large / 300), 1])
         else:
-            shift, scale, bend = np.array(
-                [values.mean(), max(values.std(), 1e-3 * large) or self.scale, STRAIGHT]
-            )
+            shift, scale, bend = np.array([values.mean(), max(values.std(), 1e-3 * large) or self.scale, STRAIGHT])
         fits = bend == self.bend and 0.6 < scale / self.scale < 1.6 and abs(shift - self.shift) < scale
         return self if fits and not anew else self._replace(shift=shift, scale=scale, bend=bend)

@@ -16,9 +16,7 @@ def as_array(what: str, value: Any) -> np.ndarray:
             raise TypeError
         return np.array(value, dtype=float)
     except TypeError, ValueError:
-        raise ProblemError(
-            f"{what} must be a real number or a regular array of them, not {value!r:.80}."
-        ) from None
+        raise ProblemError(f"{what} must be a real number or a regular array of them, not {value!r:.80}.") from None
 
 
 def as_finite(what: str, value: Any) -> float:

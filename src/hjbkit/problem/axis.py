@@ -38,8 +38,7 @@ class Axis(KnownKeywords):
             object.__setattr__(self, bound, as_finite(f"`{bound}` of {axis}", getattr(self, bound)))
         if self.low >= self.high:
             raise ProblemError(
-                f"The bounds of {axis} are reversed or equal: low={self.low:g} must be below "
-                f"high={self.high:g}."
+                f"The bounds of {axis} are reversed or equal: low={self.low:g} must be below high={self.high:g}."
             )
         if not isinstance(self.ends, str):
             if not isinstance(self.ends, tuple | list) or len(self.ends) != 2:

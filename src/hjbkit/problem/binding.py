@@ -60,15 +60,8 @@ class Binder:
         extra_shape = () if extra == "quantile" else self.control_shape
         shape: list[Shape] = []
 
-        def entries(
-            constant: list[Array], params: Any, x: Array, u: Array, t: Array, regime: Array
-        ) -> list[Array]:
-            given = {
-                extra: u.reshape(extra_shape) if u.size else None,
-                "t": t,
-                "regime": regime,
-                "params": params,
-            }
+        def entries(constant: list[Array], params: Any, x: Array, u: Array, t: Array, regime: Array) -> list[Array]:
+            given = {extra: u.reshape(extra_shape) if u.size else None, "t": t, "regime": regime, "params": params}
             result = constant[0] if constant else _call(name, function, x, {key: given[key] for key in names})
             found, numbers = _entries(name, result, wanted)
             shape.append(found)
@@ -85,9 +78,7 @@ class Binder:
         frozen = freeze(entries, constant, *examples)
         if name not in ("policy", "stop rule"):  # these may call a solution, whose tables clamp by design
             _check_indices(name, frozen, *jax.tree.leaves(examples))
-        degrees = {
-            key: degree(frozen.program.jaxpr, [k]) for k, key in enumerate(["x", extra, "t", "regime"], -4)
-        }
+        degrees = {key: degree(frozen.program.jaxpr, [k]) for k, key in enumerate(["x", extra, "t", "regime"], -4)}
         uses = frozenset(key for key, found in degrees.items() if found)
         return ModelFunction(frozen, shape[0], frozenset(names), uses, degrees.get("u", 0.0))
 
@@ -104,9 +95,7 @@ class Binder:
                     f"is the whole state; the others bind by name, and are among: {', '.join(offered)}."
                 )
         defaulted = {"t"} if self.timeless else set()
-        return [
-            p.name for p in named if p.name in offered and (p.name not in defaulted or p.default is p.empty)
-        ]
+        return [p.name for p in named if p.name in offered and (p.name not in defaulted or p.default is p.empty)]
 
 
 def _call(name: str, function: Callable[..., Any], x: Array, keywords: Mapping[str, Any]) -> Any:
@@ -141,9 +130,7 @@ def _entries(name: str, result: Any, wanted: Wanted) -> tuple[Shape, list[Array]
         parts = [jnp.asarray(part) for part in (result if listed else [result])]
         array = jnp.stack([part.squeeze() for part in parts]) if listed else parts[0]
     except (TypeError, ValueError) as error:
-        raise ProblemError(
-            f"`{name}` must return {wanted.words}, but it returned {result!r:.200}."
-        ) from error
+        raise ProblemError(f"`{name}` must return {wanted.words}, but it returned {result!r:.200}.") from error
     is_column = listed and all(part.shape == (1,) for part in parts)
     shape = (is_column and wanted.fit((len(parts), 1))) or wanted.fit(array.shape)
     if shape is None:
@@ -164,10 +151,7 @@ def _entries(name: str, result: Any, wanted: Wanted) -> tuple[Shape, list[Array]
 
 def _check_indices(name: str, frozen: Frozen, *examples: Array) -> None:
     """JAX clamps an index that is out of range, which would hide `x[2]` in a model of two states."""
-    if (
-        not any(eqn.primitive.name in ("dynamic_slice", "gather") for eqn in frozen.program.jaxpr.eqns)
-        or is_forked()
-    ):
+    if not any(eqn.primitive.name in ("dynamic_slice", "gather") for eqn in frozen.program.jaxpr.eqns) or is_forked():
         return
     if fault := _index_fault(frozen, *examples).get():
         raise ProblemError(f"`{name}` reads past the end of an array (indices start at 0): {fault}")

@@ -43,14 +43,10 @@ class Box:
             if callable(bound := getattr(self, side)):
                 continue
             if isinstance(bound, list | tuple) and any(map(callable, bound)):
-                raise ProblemError(
-                    f"`{side}` of `Box` holds functions. Give one function that returns all bounds."
-                )
+                raise ProblemError(f"`{side}` of `Box` holds functions. Give one function that returns all bounds.")
             bound = as_array(f"`{side}` of `Box`", bound)
             if bound.ndim > 1 or bound.size == 0 or np.isnan(bound).any():
-                raise ProblemError(
-                    f"`{side}` of `Box` must be a number or a vector without NaN, not {bound.tolist()}."
-                )
+                raise ProblemError(f"`{side}` of `Box` must be a number or a vector without NaN, not {bound.tolist()}.")
             bound.flags.writeable = False
             object.__setattr__(self, side, bound)
 

@@ -76,19 +76,12 @@ def normal_form(
     )
     require_timeless(model, functions)
     if "obstacle" in functions and "t" in functions["obstacle"].uses:
-        raise ProblemError(
-            "`obstacle` cannot depend on `t`. For a moving one, make time a state with drift 1."
-        )
+        raise ProblemError("`obstacle` cannot depend on `t`. For a moving one, make time a state with drift 1.")
     if not model.traits.can_exit and (callable(objective.exit) or np.any(_given(objective.exit, 0.0))):
         warnings.warn(
             "`exit` is never paid, as there is no `target` and no axis has ends='exit'. Add one of these, or leave "
             "`exit` out. The payoff at the horizon is `final`, and that for stopping at will is `stop`.",
-            skip_file_prefixes=(
-                str(Path(__file__).parents[1]),
-                "<",
-                dataclasses.__file__,
-                contextlib.__file__,
-            ),
+            skip_file_prefixes=(str(Path(__file__).parents[1]), "<", dataclasses.__file__, contextlib.__file__),
         )
     return model, replace(binder, timeless=not model.traits.timed)
 
@@ -109,19 +102,13 @@ def _controls(controls: Any, binder: Binder) -> tuple[ControlSet, Shape | None, 
         return FiniteSet(controls.values.reshape(len(controls.values), -1).T), controls.values.shape[1:], {}
     if isinstance(controls, Ball):
         if controls.dim > 1:
-            return (
-                BallSet(usual_shares(controls.dim), False, np.float64(controls.radius)),
-                (controls.dim,),
-                {},
-            )
+            return (BallSet(usual_shares(controls.dim), False, np.float64(controls.radius)), (controls.dim,), {})
         controls = Box([-controls.radius], [controls.radius])
     given = {"low": controls.low, "high": controls.high}
     bounds = {name: binder.bind(label(name), bound, BOUND) for name, bound in given.items()}
     shapes = [() if callable(given[name]) and f.shape == (1,) else f.shape for name, f in bounds.items()]
     if all(shapes) and shapes[0] != shapes[1]:
-        raise ProblemError(
-            f"The bounds of `Box` have the shapes {shapes[0]} and {shapes[1]}. Give them one length."
-        )
+        raise ProblemError(f"The bounds of `Box` have the shapes {shapes[0]} and {shapes[1]}. Give them one length.")
     size = math.prod(max(shapes))
     bounded = all(not callable(side) and np.isfinite(side).all() for side in given.values())
     return BoxSet(usual_shares(size), False, np.ones((size, 1)), bool(bounded)), max(shapes), bounds

@@ -53,9 +53,7 @@ class Problem(KnownKeywords):
         require_states(self.states)
         require_controls(self.controls)
         if not isinstance(self.objective, Objective):
-            raise ProblemError(
-                f"`objective` must be hk.Maximize(...) or hk.Minimize(...), not {self.objective!r:.80}."
-            )
+            raise ProblemError(f"`objective` must be hk.Maximize(...) or hk.Minimize(...), not {self.objective!r:.80}.")
         object.__setattr__(self, "states", tuple(self.states))
         object.__setattr__(self, "params", jax.tree.map_with_path(_parameter, self.params))
         model, binder = normal_form(**self._arguments())
@@ -72,7 +70,8 @@ class Problem(KnownKeywords):
 
         Changing only numbers (`params`, bounds, choices, the discount) compiles nothing again.
         """
-        own, objective = list(self._arguments()), [f.name for f in dataclasses.fields(Objective)]
+        own = list(self._arguments())
+        objective = [f.name for f in dataclasses.fields(Objective)]
         for name in changes.keys() - {*own, *objective}:
             raise unknown_word("A keyword of `replace`", name, own + objective)
         if payoffs := {name: changes.pop(name) for name in objective if name in changes}:
@@ -139,9 +138,7 @@ def _require_choices(closed: Model, controls: Choices) -> None:
     choices = controls.values.reshape(len(controls.values), -1, 1)
     gaps = np.abs(asked - choices).max(axis=1).min(axis=0)
     needed = ~in_region(closed, state, "target", "obstacle")
-    for lane in np.flatnonzero((gaps > 1e-6 * np.abs(choices).max()) & needed)[
-        :1
-    ]:  # more than float32 rounds
+    for lane in np.flatnonzero((gaps > 1e-6 * np.abs(choices).max()) & needed)[:1]:  # more than float32 rounds
         raise ProblemError(
             f"`policy` returns {asked[:, lane].squeeze().round(6).tolist()} at {describe(closed, state, lane)}, which "
             f"is not among the `Choices` {controls.values.tolist()!r:.80}. Add it to them, or use a `Box`."
@@ -158,9 +155,7 @@ def require_states(states: Any) -> None:
 
 def require_controls(controls: Any) -> None:
     if not isinstance(controls, Choices | Box | Ball | None):
-        raise ProblemError(
-            f"`controls` must be hk.Choices([...]), hk.Box(...) or hk.Ball(...), not {controls!r:.80}."
-        )
+        raise ProblemError(f"`controls` must be hk.Choices([...]), hk.Box(...) or hk.Ball(...), not {controls!r:.80}.")
 
 
 def require_problem(problem: Any) -> Problem:

@@ -22,9 +22,7 @@ class Batch(NamedTuple):
 
 def read(space: Space, horizon: float, x: Any, t: Any, regime: Any, past_open: bool = False) -> Batch:
     """States (..., d), with times and regimes that broadcast against them."""
-    x, t, regime = (
-        as_numbers(name, given) for name, given in (("A state", x), ("`t`", t), ("`regime`", regime))
-    )
+    x, t, regime = (as_numbers(name, given) for name, given in (("A state", x), ("`t`", t), ("`regime`", regime)))
     xp = namespace(x, t, regime)
     if space.dim == 1 and x.shape[-1:] != (1,):
         x = x[..., None]
@@ -58,11 +56,9 @@ def read(space: Space, horizon: float, x: Any, t: Any, regime: Any, past_open: b
         if not known.all():
             raise ProblemError(f"regime={regime[~known].flat[0]:g} is not one of 0 to {space.regimes - 1}.")
     else:
-        y, t, regime = (
-            xp.where(inside, y, space.window[0]),
-            xp.where(in_time, t, 0),
-            xp.where(known, regime, 0),
-        )
+        y = xp.where(inside, y, space.window[0])
+        t = xp.where(in_time, t, 0)
+        regime = xp.where(known, regime, 0)
     t, regime, valid = (
         xp.broadcast_to(array, shape).reshape(-1)
         for array in (xp.minimum(t, horizon), regime.astype(int), in_time & known)

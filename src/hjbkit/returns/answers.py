@@ -47,7 +47,9 @@ class LawAnswers:
     def __init__(
         self, solution: Solution, law: Source, representation: Quantiles | Categorical, report: Report
     ) -> None:
-        self.solution, self.law, self.representation = solution, law, representation
+        self.solution = solution
+        self.law = law
+        self.representation = representation
         self.report = report
         """Its `error` is the mean Wasserstein distance from the true law, per mean standard deviation."""
 
@@ -64,9 +66,7 @@ class LawAnswers:
 
     def quantile(self, x: Any, level: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The return that is not exceeded with the chance `level`."""
-        return self._ask(
-            lambda laws, row, level: laws.cells.quantile(row, level)[0], x, t, regime, _level(level)
-        )
+        return self._ask(lambda laws, row, level: laws.cells.quantile(row, level)[0], x, t, regime, _level(level))
 
     def cdf(self, x: Any, z: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The chance of a return of at most `z`."""
@@ -81,10 +81,7 @@ class LawAnswers:
         sign = self.solution.outline.sign
 
         def worst(laws: LawsAt, row: Array, level: Array) -> Array:
-            return (
-                sign * (laws.cells if sign > 0 else laws.cells.mirrored()).quantile(row, level)[1] / level
-                + 0.0
-            )
+            return sign * (laws.cells if sign > 0 else laws.cells.mirrored()).quantile(row, level)[1] / level + 0.0
 
         return self._ask(worst, x, t, regime, _level(level))
 
@@ -103,16 +100,12 @@ class LawAnswers:
             return read(self.solution.outline.space, self.solution.outline.horizon, x, t, regime)
 
     def _ask(
-        self,
-        query: Callable[..., Array],
-        x: Any,
-        t: Any,
-        regime: Any,
-        given: Array = 0.5,
-        if_infinite: Any = None,
+        self, query: Callable[..., Array], x: Any, t: Any, regime: Any, given: Array = 0.5, if_infinite: Any = None
     ) -> Any:
-        dtype, (state, batch, inside) = jnp.result_type(float), self._read(x, t, regime)
-        xp, worst = namespace(*state, given), -self.solution.outline.sign * np.inf
+        dtype = jnp.result_type(float)
+        state, batch, inside = self._read(x, t, regime)
+        xp = namespace(*state, given)
+        worst = -self.solution.outline.sign * np.inf
         shape = broadcast(batch, given)
         rows = state_numbers(batch, shape)
         given = xp.broadcast_to(given, shape).reshape(-1)
@@ -120,9 +113,7 @@ class LawAnswers:
         def answer(states: State, row: Array, given: Array) -> Array:
             laws = self.laws(states)
             return xp.where(
-                xp.asarray(laws.finite)[row],
-                query(laws, row, given),
-                worst if if_infinite is None else if_infinite,
+                xp.asarray(laws.finite)[row], query(laws, row, given), worst if if_infinite is None else if_infinite
             )
 
         with own_settings():
@@ -130,7 +121,8 @@ class LawAnswers:
                 zero = 0 * jnp.isnan(given).sum()
                 traced = answer(state._replace(y=state.y + zero, t=state.t + zero), rows, given)
                 return jnp.where(jnp.asarray(inside)[rows], traced, jnp.nan).astype(dtype).reshape(shape)
-            found, order = np.empty(len(rows)), np.argsort(rows, kind="stable")
+            found = np.empty(len(rows))
+            order = np.argsort(rows, kind="stable")
             block = NUMBERS // max(self.representation.n or 0, 64)
             cuts = np.searchsorted(rows[order], np.arange(block, len(state.t), block))
             for first, part in zip(range(0, len(state.t), block), np.split(order, cuts), strict=False):
@@ -142,17 +134,21 @@ class LawsAt:
     """The laws at a batch of states, each moved to have the solution's value as its mean."""
 
     def __init__(self, returns: LawAnswers, state: State) -> None:
-        solution, law, xp = returns.solution, returns.law, namespace(*state)
-        self._found, self._state, self._local = solution.representation, state, law.at(state)
-        value, means = self._found.value(state), self._local.means
-        self.finite, variance = value > -np.inf, self._local.variance
+        solution = returns.solution
+        law = returns.law
+        xp = namespace(*state)
+        self._found = solution.representation
+        self._state = state
+        self._local = law.at(state)
+        value = self._found.value(state)
+        means = self._local.means
+        self.finite = value > -np.inf
+        variance = self._local.variance
         value = xp.where(self.finite, value, means[:, 0])
         settled = variance == 0
         if "stop" in solution.outline.probes and self._found.knows_policy:
             settled |= self._found.stops(state) > 0
-        means = xp.clip(
-            xp.where(settled[:, None], value[:, None], with_mean(means, value, law.bounds)), *law.bounds
-        )
+        means = xp.clip(xp.where(settled[:, None], value[:, None], with_mean(means, value, law.bounds)), *law.bounds)
         cells = Cells.of(means, law.bounds)
         self.exact = cells if solution.outline.sign > 0 else cells.mirrored()
         self.cells = returns.representation.project(self.exact)

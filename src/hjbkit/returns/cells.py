@@ -34,14 +34,13 @@ def layout(count: int) -> Layout:
     scores = np.sqrt(3) * ndtri(np.arange(count + 1) / count)
     masses = np.diff(ndtr(scores))
     normal = -np.diff(np.exp(-(scores**2) / 2)) / np.sqrt(2 * np.pi) / masses
-    return Layout(
-        ndtr(scores), masses, normal, np.diff(normal), (scores[1:-1] - normal[:-1]) / np.diff(normal)
-    )
+    return Layout(ndtr(scores), masses, normal, np.diff(normal), (scores[1:-1] - normal[:-1]) / np.diff(normal))
 
 
 def bent(share: Array, knee: Array) -> tuple[Array, Array]:
     """The line from (0, 0) through (knee, 1 - knee) to (1, 1), and its integral, at `share`."""
-    past, slope = (share - knee + abs(share - knee)) / 2, (1 - knee) / knee
+    past = (share - knee + abs(share - knee)) / 2
+    slope = (1 - knee) / knee
     before = share - past
     return before * slope + past / slope, before * slope * (before / 2 + past) + past**2 / (2 * slope)
 
@@ -54,21 +53,22 @@ def meeting(normal_share: Array, root_before: Array, root_after: Array) -> Array
 
 def with_mean(means: Array, mean: Array, bounds: Array) -> Array:
     """Laws (lanes, n) moved to a given `mean`. What lies at a bound of the possible returns stays there."""
-    xp, masses = namespace(means, mean), layout(means.shape[-1]).masses
+    xp = namespace(means, mean)
+    masses = layout(means.shape[-1]).masses
     means = xp.clip(means, bounds[0], bounds[1])
     own = means @ masses
-    room = xp.minimum(
-        xp.minimum(means - bounds[0], bounds[1] - means), (abs(means - own[:, None]) @ masses)[:, None]
-    )
+    room = xp.minimum(xp.minimum(means - bounds[0], bounds[1] - means), (abs(means - own[:, None]) @ masses)[:, None])
     # A move that is larger than the room would fold the law over, so the rest of it is a plain shift.
-    mean_room, move = room @ masses, mean - own
+    mean_room = room @ masses
+    move = mean - own
     tilt = xp.clip(move, -mean_room, mean_room)
     return means + room * (tilt / (mean_room + TINY))[:, None] + (move - tilt)[:, None]
 
 
 def recounted(means: np.ndarray, count: int) -> np.ndarray:
     """Roughly the same laws in another layout: exactly, if they are normal."""
-    old, new = layout(means.shape[1]).normal, layout(count).normal
+    old = layout(means.shape[1]).normal
+    new = layout(count).normal
     below = (np.searchsorted(old, new) - 1).clip(0, len(old) - 2)
     return means[:, below] + (new - old[below]) / np.diff(old)[below] * np.diff(means)[:, below]
 
@@ -83,7 +83,8 @@ class Cells(NamedTuple):
 
     @classmethod
     def of(cls, means: Array, bounds: Array) -> Cells:
-        xp, cells = namespace(means), layout(means.shape[-1])
+        xp = namespace(means)
+        cells = layout(means.shape[-1])
         gaps = xp.maximum(xp.diff(means), 0)
         roots = xp.pad(xp.sqrt(gaps / cells.gaps + TINY), [(0, 0), (1, 1)], mode="edge")
         inner = means[:, :-1] + gaps * meeting(cells.shares, roots[:, :-2], roots[:, 2:])
@@ -109,20 +110,21 @@ class Cells(NamedTuple):
 
     def quantile(self, row: Array, level: Array) -> tuple[Array, Array]:
         """The quantile, and the integral of the quantile function up to it."""
-        xp, levels = namespace(self.mean, level), _before(self.mass)
+        xp = namespace(self.mean, level)
+        levels = _before(self.mass)
         at = row, _last_where(lambda k: levels[row, k] < level, levels.shape[1])
         low, width, knee = self._shape(at)
         share = xp.clip((level - levels[at]) / (self.mass[at] + TINY), 0, 1)
         height, area = bent(share, 1 - knee)
-        return low + width * height, _before(self.mass * self.mean)[at] + self.mass[at] * (
-            share * low + width * area
-        )
+        return low + width * height, _before(self.mass * self.mean)[at] + self.mass[at] * (share * low + width * area)
 
     def cdf(self, row: Array, z: Array) -> tuple[Array, Array]:
         """The chance of at most `z`, and its integral: the mean by which the return falls short of `z`."""
         xp = namespace(self.mean, z)
         at = row, _last_where(lambda k: self.low[row, k] <= z, self.low.shape[1])
-        (low, width, knee), passed, mass = self._shape(at), _before(self.mass)[at], self.mass[at]
+        low, width, knee = self._shape(at)
+        passed = _before(self.mass)[at]
+        mass = self.mass[at]
         z = xp.clip(z, -1 / TINY, 1 / TINY)
         height, area = bent(xp.where(z >= self.high[at], 1, xp.clip((z - low) / (width + TINY), 0, 1)), knee)
         inside = width * area + xp.maximum(z - self.high[at], 0)
@@ -140,16 +142,15 @@ class Cells(NamedTuple):
         """Wasserstein's, between the laws of each row."""
         cells = layout(128)
         middles = cells.levels[:-1] + cells.masses / 2
-        return (
-            abs(self.quantile(self.rows, middles)[0] - other.quantile(self.rows, middles)[0]) @ cells.masses
-        )
+        return abs(self.quantile(self.rows, middles)[0] - other.quantile(self.rows, middles)[0]) @ cells.masses
 
     @property
     def rows(self) -> Array:
         return np.arange(len(self.mean))[:, None]
 
     def _shape(self, at: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        low, width = self.low[at], self.high[at] - self.low[at]
+        low = self.low[at]
+        width = self.high[at] - self.low[at]
         return low, width, namespace(low).clip((self.mean[at] - low) / (width + TINY), SHARPEST, 1 - SHARPEST)
 
 

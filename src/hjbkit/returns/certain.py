@@ -61,19 +61,20 @@ def lotteries(solution: Solution, aim: float, effort: float) -> Table:
 
 def _blur(table: Table) -> np.ndarray:
     """Of a jump between two atoms, which falls somewhere within a cell."""
-    gaps, masses = np.diff(table.rows[:, :-2]), layout(table.count).masses
+    gaps = np.diff(table.rows[:, :-2])
+    masses = layout(table.count).masses
     sudden = gaps[:, 2:-2] - 2 * np.maximum(gaps[:, :-4], gaps[:, 4:])
     return sudden.clip(0) @ masses[2:-3] / 6
 
 
 def _table(solution: Solution, cells: int, count: int) -> Table:
     problem = solution.require_problem("return_distribution")
-    space, horizon, rate = problem.space, solution.outline.horizon, float(problem.model.discount_rate)
+    space = problem.space
+    horizon = solution.outline.horizon
+    rate = float(problem.model.discount_rate)
     mesh = TensorMesh(space, np.full((space.dim, 1), cells), np.zeros((2, space.dim, 1), int))
-    times, unpaid = (
-        np.linspace(0, horizon, cells + 1) if horizon < np.inf else np.zeros(1),
-        problem.replace(exit=0.0),
-    )
+    times = np.linspace(0, horizon, cells + 1) if horizon < np.inf else np.zeros(1)
+    unpaid = problem.replace(exit=0.0)
 
     def follow(t: float) -> tuple[np.ndarray, State, np.ndarray, np.ndarray, np.ndarray]:
         x = space.to_user(mesh.nodes()).T
@@ -95,7 +96,9 @@ def _table(solution: Solution, cells: int, count: int) -> Table:
     infeasible = value == -np.inf
     exited &= ~infeasible
     earned = np.where(exited, earned, np.where(infeasible, value.max(), value))
-    means, variance, extremes = earned[:, None] + np.zeros(count), 0 * earned, np.array([earned, earned])
+    means = earned[:, None] + np.zeros(count)
+    variance = 0 * earned
+    extremes = np.array([earned, earned])
     if exited.any():
         payoffs, risks, ends = exit_laws(problem.model, last.take(exited), count)
         discount = discounts[exited]

@@ -51,17 +51,12 @@ class BranchChain:
 
     @classmethod
     def of(
-        cls,
-        model: Model,
-        noises: tuple[int, ...],
-        stepping: Stepping,
-        mesh: TensorMesh,
-        t: float,
-        later: LawSlice,
+        cls, model: Model, noises: tuple[int, ...], stepping: Stepping, mesh: TensorMesh, t: float, later: LawSlice
     ) -> BranchChain:
         """`later` holds the laws at the time `stepping.until`, and has no rows if that is never."""
         states = mesh.states(t)
-        size, widths = len(states.t), mesh.cell(states.y) * mesh.cells + 0 * states.y
+        size = len(states.t)
+        widths = mesh.cell(states.y) * mesh.cells + 0 * states.y
         compute = functools.partial(branch, model.within(mesh.walls), noises, stepping)
         found = map_lanes(compute, states, widths, lanes=128 if size < 1500 else 1024)
         if mesh.space.dim == 1 and noises:
@@ -76,15 +71,16 @@ class BranchChain:
             raise Undefined(states.take(faulty))
         live = ~infeasible[:, None] & (chance > 0)
         chance = np.where(infeasible[:, None], np.arange(chance.shape[1]) == 0, chance)
-        goes_on, draws_exit, duration = goes_on & live, draws_exit & live, np.where(live, foot.t - t, 0)
+        goes_on = goes_on & live
+        draws_exit = draws_exit & live
+        duration = np.where(live, foot.t - t, 0)
         foot = jax.tree.map(lambda field: field.reshape(*field.shape[:-2], -1), foot)
 
-        going, drawing = np.flatnonzero(goes_on), np.flatnonzero(draws_exit)
+        going = np.flatnonzero(goes_on)
+        drawing = np.flatnonzero(draws_exit)
         blocks = [sparse.csr_array((0, size))]
         if going.size:
-            blocks = [
-                cubic_matrix(mesh, foot.take(going), rough=duration.max(axis=1) == 0, infeasible=infeasible)
-            ]
+            blocks = [cubic_matrix(mesh, foot.take(going), rough=duration.max(axis=1) == 0, infeasible=infeasible)]
         if len(later.means):
             lag = (duration.ravel()[going, None] / (stepping.until - t)).clip(max=1)
             lag[lag > 1 - 1e-9] = 1
@@ -96,8 +92,7 @@ class BranchChain:
             blocks = [sparse.block_diag([*blocks, sparse.eye_array(len(drawing))], "csr")]
         rows = np.append(going, drawing)
         feet = (
-            sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (chance.size, len(rows)))
-            @ blocks[0]
+            sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (chance.size, len(rows))) @ blocks[0]
         )
         discount = np.where(goes_on | draws_exit, discount * (1 - LEAK), 0)
         chance, reward, discount = map(np.ascontiguousarray, (chance, np.where(live, reward, 0), discount))
@@ -109,21 +104,18 @@ class BranchChain:
 
     def transitions(self, power: int) -> sparse.csr_array:
         """(nodes, rows), with the discount to this power."""
-        weights, width = (self.chance * self.discount**power).ravel(), self.chance.shape[1]
+        weights = (self.chance * self.discount**power).ravel()
+        width = self.chance.shape[1]
         starts = np.arange(0, weights.size + 1, width)
-        return (
-            sparse.csr_array((weights, np.arange(weights.size), starts), (self.size, weights.size))
-            @ self.feet
-        )
+        return sparse.csr_array((weights, np.arange(weights.size), starts), (self.size, weights.size)) @ self.feet
 
     def bounds(self) -> np.ndarray:
         """Of the returns that the branches can add up to."""
-        if (
-            self.discount.max() >= 1 or self.known.bounds[0] == -np.inf
-        ):  # under a negative rate, none are known
+        if self.discount.max() >= 1 or self.known.bounds[0] == -np.inf:  # under a negative rate, none are known
             return np.array([-np.inf, np.inf])
         used = (self.chance > 0) & ~self.infeasible[:, None]
-        reward, discount = self.reward[used], self.discount[used]
+        reward = self.reward[used]
+        discount = self.discount[used]
         loops = np.diff((self.feet[:, : self.size] != 0).indptr).reshape(used.shape)[used] > 0
         for_ever = (reward / (1 - discount))[loops | (discount == 0)]
         ends = [
@@ -143,15 +135,11 @@ def _split_near_ends(found: Transition, mesh: TensorMesh, t: float) -> Transitio
     over = ~((found.state.t > t) & (found.probability > 0)).any(axis=0)
     if over.all() or not over.any():
         return found
-    zone = mesh.largest_near(over, LAYER)[
-        mesh.nearest(found.state.y.reshape(1, -1), found.state.regime.ravel())
-    ]
+    zone = mesh.largest_near(over, LAYER)[mesh.nearest(found.state.y.reshape(1, -1), found.state.regime.ravel())]
     split = zone.reshape(found.probability.shape) & (found.event == Event.NONE)
     position = mesh.position(found.state.y[0]).clip(0, mesh.shape[0] - ~mesh.periodic[0])
     # That adds variance, which only a wide kick can bear, or one that the end has cut short.
-    variance = np.sum(
-        found.probability * (position - np.sum(found.probability * position, axis=0)) ** 2, axis=0
-    )
+    variance = np.sum(found.probability * (position - np.sum(found.probability * position, axis=0)) ** 2, axis=0)
     split &= (variance > 1) | ~(found.event == Event.NONE).all(axis=0)
     share = np.where(split, position % 1, 0)
 
@@ -173,7 +161,5 @@ def split(moves: sparse.csr_array, dim: int) -> tuple[PolicySystem, sparse.csr_a
 def expected_sum(system: PolicySystem, terms: np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
     values, converged = system.solve(terms, tolerance)
     if not converged:
-        raise ConvergenceError(
-            "The moments of the return did not settle. Raise `discount_rate`, or use hk.simulate."
-        )
+        raise ConvergenceError("The moments of the return did not settle. Raise `discount_rate`, or use hk.simulate.")
     return values

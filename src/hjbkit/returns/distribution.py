@@ -47,6 +47,4 @@ class ReturnDistribution(LawAnswers):
 
     def __repr__(self) -> str:
         names = ", ".join(self.solution.outline.space.names)
-        return (
-            f"<hjbkit.ReturnDistribution over {names}: {self.report.method}, error {self.report.error:.1e}>"
-        )
+        return f"<hjbkit.ReturnDistribution over {names}: {self.report.method}, error {self.report.error:.1e}>"

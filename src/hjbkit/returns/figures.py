@@ -19,25 +19,17 @@ BANDS = (0.01, 0.05, 0.25)
 
 
 def draw(
-    returns: LawAnswers,
-    panels: Sequence[str],
-    at: Mapping[str, float],
-    level: float,
-    t: float,
-    regime: int | None,
+    returns: LawAnswers, panels: Sequence[str], at: Mapping[str, float], level: float, t: float, regime: int | None
 ) -> Figure:
     for panel in panels:
         if panel not in _PAINTERS:
             raise unknown_word("A panel", panel, _PAINTERS)
-    outline, level = returns.solution.outline, as_finite("`level`", level)
+    outline = returns.solution.outline
+    level = as_finite("`level`", level)
     view = View.of(outline, at, t, regime or 0, through=True)
     view = replace(view, fineness=0.4)
-    if not np.isfinite(returns.cvar(view.anchor, level, t, view.regimes[0])) and {"density", "cdf"} & set(
-        panels
-    ):
-        raise ProblemError(
-            "The return is infinite at this state, so it has no law to draw. Choose another with `at`."
-        )
+    if not np.isfinite(returns.cvar(view.anchor, level, t, view.regimes[0])) and {"density", "cdf"} & set(panels):
+        raise ProblemError("The return is infinite at this state, so it has no law to draw. Choose another with `at`.")
     at_state = ["density", "cdf"] * bool(np.isfinite(returns.mean(view.anchor, t, view.regimes[0])))
     panels = panels or (["std", "cvar", "fan", *at_state[:1]] if view.is_map else ["fan", *at_state])
     figure, grid = panel_grid(len(panels))
@@ -59,12 +51,11 @@ def _fan(axes: Axes, returns: LawAnswers, view: View, level: float) -> str:
 
     (x,) = view.coordinates
     for tail, shade in zip(BANDS, ("#dde5ee", "#b4c6d9", "#7f9dbd"), strict=True):
-        low, high = curve(returns.quantile, tail), curve(returns.quantile, 1 - tail)
+        low = curve(returns.quantile, tail)
+        high = curve(returns.quantile, 1 - tail)
         axes.fill_between(x, low, high, color=shade, linewidth=0, label=f"{tail:.0%} to {1 - tail:.0%}")
     axes.plot(x, curve(returns.mean), color=INKS[0], label="mean")
-    axes.plot(
-        x, curve(returns.cvar, level), "--", color=INKS[1], linewidth=1.2, label=f"{100 * level:g}% CVaR"
-    )
+    axes.plot(x, curve(returns.cvar, level), "--", color=INKS[1], linewidth=1.2, label=f"{100 * level:g}% CVaR")
     axes.set_ylabel(_noun(returns))
     axes.legend(frameon=False, fontsize=8)
     return "Quantiles"
@@ -84,7 +75,8 @@ def _cvar(axes: Axes, returns: LawAnswers, view: View, level: float) -> str:
 
 def _mark_risk(axes: Axes, returns: LawAnswers, view: View, level: float) -> np.ndarray:
     """Gives the range of returns worth drawing."""
-    x, when = view.anchor, (view.t, view.regimes[0])
+    x = view.anchor
+    when = (view.t, view.regimes[0])
     at_risk = returns.quantile(x, level if returns.solution.outline.sign > 0 else 1 - level, *when)
     marks = {
         "mean": returns.mean(x, *when),
@@ -92,9 +84,7 @@ def _mark_risk(axes: Axes, returns: LawAnswers, view: View, level: float) -> np.
         f"{100 * level:g}% CVaR": returns.cvar(x, level, *when),
     }
     size = abs(marks["mean"]) + np.ptp(list(marks.values()))
-    for (name, z), ink, dashes in zip(
-        marks.items(), (INKS[0], INKS[3], INKS[1]), ("-", ":", "--"), strict=True
-    ):
+    for (name, z), ink, dashes in zip(marks.items(), (INKS[0], INKS[3], INKS[1]), ("-", ":", "--"), strict=True):
         axes.axvline(
             float(z),
             color=ink,
@@ -111,7 +101,8 @@ def _mark_risk(axes: Axes, returns: LawAnswers, view: View, level: float) -> np.
 
 def _density(axes: Axes, returns: LawAnswers, view: View, level: float) -> str:
     """Averaged over bins, so that an atom shows as a spike."""
-    (low, high), form = _mark_risk(axes, returns, view, level), returns.representation
+    low, high = _mark_risk(axes, returns, view, level)
+    form = returns.representation
     edges = np.linspace(low, high, 81)
     if isinstance(form, Categorical):
         gap = form.atoms[1] - form.atoms[0]

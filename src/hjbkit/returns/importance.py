@@ -30,10 +30,14 @@ class Importance(NamedTuple):
     @classmethod
     def of(cls, table: Table, flows: list[Flow]) -> Importance:
         """Paths start all over the window: most at time zero, and some at every later time."""
-        mesh, window, masses = table.mesh, table.window(), layout(table.count).masses
-        starts, size = start_weights(mesh), len(table.first_means)
+        mesh = table.mesh
+        window = table.window()
+        masses = layout(table.count).masses
+        starts = start_weights(mesh)
+        size = len(table.first_means)
         spread = mean_spread(window) + 1e-4 * np.ptp(window.first_means)
-        arriving, (time, stake, variance) = np.array([starts, starts]), np.zeros((3, size))
+        arriving = np.array([starts, starts])
+        time, stake, variance = np.zeros((3, size))
         for flow, means in zip(flows, table.rows[:, :-2].reshape(len(flows), size, -1), strict=True):
             visits = []
             for k, moves in enumerate((flow.moves, flow.squared_moves)):

@@ -26,7 +26,8 @@ def quantile_imputation(bandwidth: float | None = None, masses: Any = None) -> I
         weights = np.full(len(atoms), 1 / len(atoms)) if masses is None else masses
         if bandwidth is not None:
             return weights @ ndtr((z - atoms) / bandwidth)
-        mean, share = weights @ atoms, min(1.2 * len(atoms) ** -0.4, 0.95)
+        mean = weights @ atoms
+        share = min(1.2 * len(atoms) ** -0.4, 0.95)
         width = share * jnp.sqrt(weights @ (atoms - mean) ** 2 + 1e-12 * mean**2 + 1e-24)
         return weights @ ndtr((z - mean - np.sqrt(1 - share**2) * (atoms - mean)) / width)
 
@@ -37,15 +38,11 @@ def categorical_imputation(support: Any) -> Imputation:
     """The statistics are the probabilities of the returns in `support`, each smoothed over its gap to the next."""
     atoms = as_array("`support`", support)
     if atoms.ndim != 1 or len(atoms) < 2 or not (np.diff(atoms) > 0).all() or not np.isfinite(atoms).all():
-        raise ProblemError(
-            f"`support` must be two or more finite returns in rising order, not {support!r:.80}."
-        )
+        raise ProblemError(f"`support` must be two or more finite returns in rising order, not {support!r:.80}.")
 
     def cdf(probabilities: Array, z: Array) -> Array:
         if probabilities.shape != atoms.shape:
-            raise ProblemError(
-                f"The support has {len(atoms)} returns, but there are {len(probabilities)} statistics."
-            )
+            raise ProblemError(f"The support has {len(atoms)} returns, but there are {len(probabilities)} statistics.")
         return probabilities @ ndtr((z - atoms) / (0.8 * np.gradient(atoms)))
 
     return cdf

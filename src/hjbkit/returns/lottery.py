@@ -23,16 +23,16 @@ TAILS = np.array([1e-12, 1e-6, 0.25, 0.75, 1 - 1e-6, 1 - 1e-12])
 
 def exit_laws(model: Model, state: State, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The payoff's cell means (lanes, count), its variance, and its extremes (2, lanes)."""
-    fine, masses = layout(POINTS * count), layout(count).masses
+    fine = layout(POINTS * count)
+    masses = layout(count).masses
     levels = np.append(fine.levels[:-1] + fine.masses / 2, TAILS)
     if len(state.t) > CHUNK:
-        parts = [
-            exit_laws(model, state.take(slice(k, k + CHUNK)), count) for k in range(0, len(state.t), CHUNK)
-        ]
+        parts = [exit_laws(model, state.take(slice(k, k + CHUNK)), count) for k in range(0, len(state.t), CHUNK)]
         means, variances, extremes = zip(*parts, strict=True)
         return np.vstack(means), np.hstack(variances), np.hstack(extremes)
     drawn = map_lanes(functools.partial(_drawn, model, levels), state, lanes=CHUNK)
-    payoffs, tails = np.sort(drawn[: -len(TAILS)].T, kind="stable"), np.sort(drawn[-len(TAILS) :], axis=0)
+    payoffs = np.sort(drawn[: -len(TAILS)].T, kind="stable")
+    tails = np.sort(drawn[-len(TAILS) :], axis=0)
     for lane in np.flatnonzero(~np.isfinite(drawn).all(axis=0) | _is_heavy(tails, 1))[:1]:
         raise ProblemError(
             f"The return has no finite mean: at {describe(model, state, lane)} the tails of the `exit` payoff are "
@@ -45,7 +45,8 @@ def exit_laws(model: Model, state: State, count: int) -> tuple[np.ndarray, np.nd
 
 def require_finite_mean(model: Model) -> None:
     """Tries the payoff on the exit faces and in the target."""
-    state, space = landmarks(model), model.space
+    state = landmarks(model)
+    space = model.space
     on_exit = ((state.y == np.asarray(space.window)) & space.faces("exit")).any(axis=(0, 1))
     paid = on_exit | in_region(model, state, "target")
     if paid.any():

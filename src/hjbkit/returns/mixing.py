@@ -6,7 +6,8 @@ from hjbkit.returns import cells
 from hjbkit.returns.cells import SHARPEST, TAIL, TINY, Layout
 from hjbkit.runtime.compilation import inline, kernel
 
-bent, meeting = inline(cells.bent), inline(cells.meeting)
+bent = inline(cells.bent)
+meeting = inline(cells.meeting)
 
 
 @kernel
@@ -19,35 +20,36 @@ def sweep(
     bounds: np.ndarray,
 ) -> None:
     """Update the cell means of these nodes in turn. Quantile functions are interpolated, and branches mixed."""
-    (chance, reward, discount), (starts, columns, weights) = branches, interpolation
-    width, count = chance.shape[1], table.shape[1]
-    means, edges, chances = np.empty((width, count)), np.empty((width, count + 1)), np.empty(width)
+    chance, reward, discount = branches
+    starts, columns, weights = interpolation
+    width = chance.shape[1]
+    count = table.shape[1]
+    means = np.empty((width, count))
+    edges = np.empty((width, count + 1))
+    chances = np.empty(width)
     work = np.empty((4, count + 1))
     for node in nodes:
         used, origin = 0, table[node, count // 2]  # which is taken off, to spare digits
         for branch in range(width):
             if chance[node, branch] > 0:
-                law, row = means[used], node * width + branch
+                law = means[used]
+                row = node * width + branch
                 law[:] = reward[node, branch] - origin
                 for entry in range(starts[row], starts[row + 1]):
-                    weight, known = discount[node, branch] * weights[entry], table[columns[entry]]
+                    weight = discount[node, branch] * weights[entry]
+                    known = table[columns[entry]]
                     for k in range(count):
                         law[k] += weight * known[k]
                 if _crosses(law):  # a cubic overshoots beside the edge of an atom
                     stencil = columns[starts[row] : starts[row + 1]]
                     _untangle(
-                        law,
-                        table,
-                        stencil,
-                        reward[node, branch] - origin,
-                        discount[node, branch],
-                        layout.masses,
-                        work,
+                        law, table, stencil, reward[node, branch] - origin, discount[node, branch], layout.masses, work
                     )
                 for k in range(count):
                     law[k] = min(max(law[k], bounds[0] - origin), bounds[1] - origin)
                 _find_edges(law, layout, bounds[0] - origin, bounds[1] - origin, work[0], edges[used])
-                chances[used], used = chance[node, branch], used + 1
+                chances[used] = chance[node, branch]
+                used = used + 1
         if used > 1:
             _mix(means[:used], edges[:used], chances, layout, work, table[node])
         for k in range(count):
@@ -76,15 +78,23 @@ def _untangle(
 
     Each is held within what it was interpolated from, and between the outermost two. Any fall that is left is split.
     """
-    count, (least, most, rising, room) = len(law), work
-    least[:], most[:], lost, falling, all_room = np.inf, -np.inf, 0.0, np.inf, TINY
+    count = len(law)
+    least, most, rising, room = work
+    least[:] = np.inf
+    most[:] = -np.inf
+    lost = 0.0
+    falling = np.inf
+    all_room = TINY
     for node in stencil:
         for k in range(count):
             known = reward + discount * table[node, k]
-            least[k], most[k] = min(least[k], known), max(most[k], known)
+            least[k] = min(least[k], known)
+            most[k] = max(most[k], known)
     for k in range(count):
-        lost, law[k] = lost + masses[k] * law[k], min(max(law[k], least[k]), most[k])
-    first, last = min(law[0], law[-1]), max(law[0], law[-1])
+        lost = lost + masses[k] * law[k]
+        law[k] = min(max(law[k], least[k]), most[k])
+    first = min(law[0], law[-1])
+    last = max(law[0], law[-1])
     for k in range(count):
         law[k] = min(max(law[k], first), last)
         rising[k] = max(rising[k - 1], law[k]) if k else law[k]
@@ -103,7 +113,9 @@ def _untangle(
 def _find_edges(
     law: np.ndarray, layout: Layout, lowest: float, highest: float, roots: np.ndarray, edges: np.ndarray
 ) -> None:
-    count, gaps, shares = len(law), layout.gaps, layout.shares
+    count = len(law)
+    gaps = layout.gaps
+    shares = layout.shares
     for k in range(count - 1):
         roots[k + 1] = np.sqrt((law[k + 1] - law[k]) / gaps[k])
     roots[0], roots[count] = roots[1], roots[count - 1]
@@ -115,31 +127,27 @@ def _find_edges(
 
 @kernel
 def _mix(
-    means: np.ndarray,
-    edges: np.ndarray,
-    chances: np.ndarray,
-    layout: Layout,
-    work: np.ndarray,
-    mixed: np.ndarray,
+    means: np.ndarray, edges: np.ndarray, chances: np.ndarray, layout: Layout, work: np.ndarray, mixed: np.ndarray
 ) -> None:
     """At any return z, the mixture's CDF and its mean below z are exact sums over the branches.
 
     They are taken at guesses of its quantiles, which leaves an error of second order in how far those are off.
     """
-    count, (z, cdf, shortfall, better) = len(mixed), work
+    count = len(mixed)
+    z, cdf, shortfall, better = work
     z[:] = 0
     for branch in range(len(means)):
         for k in range(count + 1):
             z[k] += chances[branch] * edges[branch, k]
-    z[0], z[count] = edges[:, 0].min(), edges[:, count].max()
+    z[0] = edges[:, 0].min()
+    z[count] = edges[:, count].max()
     for _ in range(4):
-        cdf[:], shortfall[:] = 0, 0
+        cdf[:] = 0
+        shortfall[:] = 0
         for branch in range(len(means)):
             _add_branch(means[branch], edges[branch], chances[branch], layout, z, cdf, shortfall)
         cdf[count] = 1
-        if _project(z, cdf, shortfall, layout, better, mixed) <= 1e-3 * (
-            better[count * 3 // 4] - better[count // 4]
-        ):
+        if _project(z, cdf, shortfall, layout, better, mixed) <= 1e-3 * (better[count * 3 // 4] - better[count // 4]):
             break
         z[1:count] = better[1:count]
 
@@ -154,19 +162,20 @@ def _add_branch(
     cdf: np.ndarray,
     shortfall: np.ndarray,
 ) -> None:
-    levels, masses, last, k, below = (
-        layout.levels,
-        layout.masses,
-        np.uint32(len(means) - 1),
-        np.uint32(0),
-        0.0,
-    )
+    levels = layout.levels
+    masses = layout.masses
+    last = np.uint32(len(means) - 1)
+    k = np.uint32(0)
+    below = 0.0
     for j in range(1, len(z)):
         while k < last and edges[k + np.uint32(1)] <= z[j]:
-            below, k = below + masses[k] * means[k], np.uint32(k + 1)
-        low, high = edges[k], edges[k + np.uint32(1)]
+            below = below + masses[k] * means[k]
+            k = np.uint32(k + 1)
+        low = edges[k]
+        high = edges[k + np.uint32(1)]
         if z[j] >= high:
-            height, inside = 1.0, z[j] - means[k]
+            height = 1.0
+            inside = z[j] - means[k]
         else:
             scale = 1 / (high - low + TINY)
             knee = min(max((means[k] - low) * scale, SHARPEST), 1 - SHARPEST)
@@ -178,29 +187,26 @@ def _add_branch(
 
 @inline
 def _project(
-    z: np.ndarray,
-    cdf: np.ndarray,
-    shortfall: np.ndarray,
-    layout: Layout,
-    quantiles: np.ndarray,
-    means: np.ndarray,
+    z: np.ndarray, cdf: np.ndarray, shortfall: np.ndarray, layout: Layout, quantiles: np.ndarray, means: np.ndarray
 ) -> float:
     """Cell means and quantiles from the exact points. Gives how far off those were."""
-    count, j, before, misfit = len(means), 0, 0.0, 0.0
+    count = len(means)
+    j = 0
+    before = 0.0
+    misfit = 0.0
     for k in range(1, count):
         level = layout.levels[k]
         while j < count - 1 and cdf[j + 1] < level:
             j += 1
-        mass, width = cdf[j + 1] - cdf[j] + TINY, z[j + 1] - z[j]
+        mass = cdf[j + 1] - cdf[j] + TINY
+        width = z[j + 1] - z[j]
         excess = width * cdf[j + 1] - (shortfall[j + 1] - shortfall[j])
         share = min(max((level - cdf[j]) / mass, 0.0), 1.0)
         height, area = bent(share, 1 - min(max(excess / (mass * width + TINY), SHARPEST), 1 - SHARPEST))
         total = z[j] * level - shortfall[j] + mass * width * area
-        quantiles[k], means[k - 1], before = (
-            z[j] + width * height,
-            (total - before) / layout.masses[k - 1],
-            total,
-        )
+        quantiles[k] = z[j] + width * height
+        means[k - 1] = (total - before) / layout.masses[k - 1]
+        before = total
         misfit += abs((quantiles[k] - z[k]) * (level - cdf[k]))
     means[-1] = (z[count] - shortfall[count] - before) / layout.masses[-1]
     return misfit

@@ -40,11 +40,11 @@ class QuantileNetwork:
 
     @classmethod
     def new(cls, space: Space, horizon: float, cells: int, log_variance: float) -> QuantileNetwork:
-        random, features = np.random.default_rng(0), 2 * count_inputs(space, horizon < np.inf)
+        random = np.random.default_rng(0)
+        features = 2 * count_inputs(space, horizon < np.inf)
         shapes = [(WIDTH, features), (WIDTH, WIDTH), (1, features + WIDTH), (8, features + 1), (MODES, 8)]
         weights = [
-            random.normal(0, gain / n**0.5, (m, n + 1))
-            for gain, (m, n) in zip((1, 1, 0, 0.3, 0), shapes, strict=True)
+            random.normal(0, gain / n**0.5, (m, n + 1)) for gain, (m, n) in zip((1, 1, 0, 0.3, 0), shapes, strict=True)
         ]
         numbers = np.float64(log_variance), np.float64(0), space, np.float64(horizon)
         return cls([np.float32(weight) for weight in weights], *numbers, horizon < np.inf, cells)
@@ -54,7 +54,8 @@ class QuantileNetwork:
         return np.asarray(self.space.width) / 20
 
     def spread(self, state: State) -> Spread:
-        space, cells = self.space, layout(self.cells)
+        space = self.space
+        cells = layout(self.cells)
         inputs = network_inputs(
             space, self.horizon if self.timed else None, state, space.window.mean(axis=0), space.width / 2
         )
@@ -70,7 +71,8 @@ class QuantileNetwork:
         tents = np.maximum(1 - np.abs(places - np.arange(MODES)[:, None]), 0)
         # Every gap is positive, so quantiles cannot cross.
         gaps = np.float32(cells.gaps) * jnp.exp(jnp.clip(knots @ np.float32(tents), -12, 12))
-        shape, masses = gaps @ np.tri(self.cells, self.cells - 1, -1, np.float32).T, np.float32(cells.masses)
+        shape = gaps @ np.tri(self.cells, self.cells - 1, -1, np.float32).T
+        masses = np.float32(cells.masses)
         shape -= (shape @ masses)[:, None]
         log_variance = self.log_variance + jnp.clip(log_variance[:, 0], -30, 30)
         if self.timed:  # it starts from nothing at the horizon
@@ -89,9 +91,7 @@ class QuantileNetwork:
     def variables(self) -> Variables:
         arrays = {f"returns_weight{k}": np.asarray(weight) for k, weight in enumerate(self.weights)}
         arrays["returns_numbers"] = np.array([self.log_variance, self.error, self.horizon, self.cells])
-        return {
-            name: (tuple(f"{name}_{k}" for k in range(array.ndim)), array) for name, array in arrays.items()
-        }
+        return {name: (tuple(f"{name}_{k}" for k in range(array.ndim)), array) for name, array in arrays.items()}
 
     @classmethod
     def restore(cls, stored: dict[str, np.ndarray], space: Space) -> QuantileNetwork:

@@ -26,22 +26,30 @@ DECILES = np.arange(1, 10) / 10
 @float64
 def own_residual(returns: LawAnswers, x: Any, z: Any, t: Any, regime: Any) -> np.ndarray:
     """Zero where the return is certain or infinite, and in the target."""
-    solution, form = returns.solution, returns.representation
+    solution = returns.solution
+    form = returns.representation
     model = solution.require_problem("residual").closed_loop(solution.policy)
-    space, horizon = solution.outline.space, solution.outline.horizon
+    space = solution.outline.space
+    horizon = solution.outline.horizon
     state, batch, _ = read(space, horizon, x, t, regime)
     if 0 in broadcast(batch, z):
         return np.zeros(broadcast(batch, z))
-    laws, steps = returns.laws(state), returns.law.resolution + 1e-3 * space.width
+    laws = returns.laws(state)
+    steps = returns.law.resolution + 1e-3 * space.width
     if z is None:
-        shape, z = (*batch, len(DECILES)), laws.exact.quantile(laws.exact.rows, DECILES)[0].ravel()
-        rows, given = np.arange(len(state.t)).repeat(len(DECILES)), False
+        shape = (*batch, len(DECILES))
+        z = laws.exact.quantile(laws.exact.rows, DECILES)[0].ravel()
+        rows = np.arange(len(state.t)).repeat(len(DECILES))
+        given = False
     else:
-        shape, given = broadcast(batch, z := as_array("`z`", z)), True
+        shape = broadcast(batch, z := as_array("`z`", z))
+        given = True
         if not np.isfinite(z).all():
             raise ProblemError("`z` must be finite. Give the return to ask about.")
-        rows, z = state_numbers(batch, shape), np.broadcast_to(z, shape).ravel()
-    motion, periodic = motion_at(model, state), space.faces("periodic")[0]
+        rows = state_numbers(batch, shape)
+        z = np.broadcast_to(z, shape).ravel()
+    motion = motion_at(model, state)
+    periodic = space.faces("periodic")[0]
 
     def statistics(y: np.ndarray, t: np.ndarray = state.t, regime: Any = state.regime) -> np.ndarray:
         cells = returns.laws(State(space.confine(y), t, regime + 0 * state.regime)).cells
@@ -51,9 +59,7 @@ def own_residual(returns: LawAnswers, x: Any, z: Any, t: Any, regime: Any) -> np
         """The first and second derivative, from a parabola that fits in the window."""
         length = 1 / np.maximum(np.abs(way / steps).max(axis=0), 1e-100)
         reach = np.abs(length * way)
-        centre = np.where(
-            periodic, state.y, np.clip(state.y, space.window[0] + reach, space.window[1] - reach)
-        )
+        centre = np.where(periodic, state.y, np.clip(state.y, space.window[0] + reach, space.window[1] - reach))
         before, middle, after = (statistics(centre + side * length * way) for side in (-1, 0, 1))
         bend = (before - 2 * middle + after) / length**2
         offset = (
@@ -63,7 +69,8 @@ def own_residual(returns: LawAnswers, x: Any, z: Any, t: Any, regime: Any) -> np
         )
         return (after - before) / (2 * length) + offset * bend, bend
 
-    stretch, logs = space.stretch(state.y), np.array(space.logs)[:, None]
+    stretch = space.stretch(state.y)
+    logs = np.array(space.logs)[:, None]
     shaken, bent = np.array([along(column / stretch) for column in motion.noise]).swapaxes(0, 1)
     # On a log axis, a straight line in x is bent.
     bent = bent.sum(axis=0) + along(-1.0 * logs * np.sum((motion.noise / stretch) ** 2, axis=0))[0]
@@ -73,17 +80,10 @@ def own_residual(returns: LawAnswers, x: Any, z: Any, t: Any, regime: Any) -> np
         drifted += (statistics(state.y, early + horizon / 25) - statistics(state.y, early)) / (horizon / 25)
     switched = np.array([statistics(state.y, regime=k) for k in range(space.regimes)])
     parts = jax.tree.map(
-        lambda field: field[..., rows],
-        (StatisticsJet(statistics(state.y), drifted, shaken, bent, switched), motion),
+        lambda field: field[..., rows], (StatisticsJet(statistics(state.y), drifted, shaken, bent, switched), motion)
     )
-    going = (
-        laws.finite
-        & (laws.exact.variance > 1e-20 * laws.exact.average**2)
-        & ~in_region(model, state, "target")
-    )
-    found = np.where(
-        going[rows], map_lanes(functools.partial(_total, form), *parts, z, lanes=512), 0
-    ).reshape(shape)
+    going = laws.finite & (laws.exact.variance > 1e-20 * laws.exact.average**2) & ~in_region(model, state, "target")
+    found = np.where(going[rows], map_lanes(functools.partial(_total, form), *parts, z, lanes=512), 0).reshape(shape)
     return found if given else np.sqrt(np.mean(found**2, axis=-1))
 
 

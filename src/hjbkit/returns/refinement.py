@@ -104,9 +104,7 @@ class LawRefinement:
             shares.append(risk.max())
             return (at_edge > 10 * NOTHING) | ((risk > 0.01) & (not is_endless()))
 
-        padding, (level, (time, stakes, risks)) = padding.widened(
-            self.model, cells, weighed, at_fault, 20_000
-        )
+        padding, (level, (time, stakes, risks)) = padding.widened(self.model, cells, weighed, at_fault, 20_000)
         mesh = level.table.mesh
         at_edge = mesh.outer_sums(stakes)
         padding.require_room(at_edge > 0.1)
@@ -115,31 +113,35 @@ class LawRefinement:
         return padding.trimmed(mesh, matters, NOTHING), level, float(at_edge.sum()), endless
 
     def _level(self, mesh: TensorMesh, guess: Table | None) -> LawLevel:
-        model, horizon, cells = self.model, float(self.model.horizon), int(mesh.cells.max())
+        model = self.model
+        horizon = float(self.model.horizon)
+        cells = int(mesh.cells.max())
         steps = round(cells * np.clip(horizon * self._least_pace / 3, 1, 4))
         # Slices crowd before the horizon. Their uneven steps also keep the branches from lying on a comb.
         times = horizon * (1 - np.linspace(1, 0, steps + 1) ** 1.5) if horizon < np.inf else np.zeros(1)
         count = 8 * max(3, round(np.sqrt(cells)))
         focus = np.zeros(mesh.size * mesh.space.regimes)
         mesh.in_window(focus)[...] = 1
-        later, until = LawSlice(np.zeros((0, count)), np.zeros(0), np.array([np.inf, -np.inf])), horizon
-        slices, flows, work, unsettled = [], [], 0, 0.0
+        later = LawSlice(np.zeros((0, count)), np.zeros(0), np.array([np.inf, -np.inf]))
+        until = horizon
+        slices = []
+        flows = []
+        work = 0
+        unsettled = 0.0
         for t in times[::-1]:
             stepping = Stepping(*np.array([4 / cells, self._least_pace, until]))
             chain = BranchChain.of(model, self.noises, stepping, mesh, t, later)
             start = later.means if len(later.means) else None
             if guess is not None and horizon == np.inf:
                 start = recounted(guess.at(mesh.states()).means, count)
-            later, risk, left, done = settle(
-                chain, start, focus / focus.sum(), self.aim / PRECISION / len(times)
-            )
-            until, work, unsettled = t, work + done + 5 * chain.chance.size, unsettled + left
+            later, risk, left, done = settle(chain, start, focus / focus.sum(), self.aim / PRECISION / len(times))
+            until = t
+            work = work + done + 5 * chain.chance.size
+            unsettled = unsettled + left
             slices.append((*later, chain.infeasible))
             if guess is None:
                 flows.append(Flow(chain.transitions(1), chain.transitions(2), chain.duration, risk))
-        means, variance, bounds, infeasible = (
-            np.concatenate(part[::-1]) for part in zip(*slices, strict=True)
-        )
+        means, variance, bounds, infeasible = (np.concatenate(part[::-1]) for part in zip(*slices, strict=True))
         table = Table.of(mesh, times, means, variance, np.array([bounds.min(), bounds.max()]), infeasible)
         return LawLevel(table, table.window(), flows[::-1], unsettled, work)
 
@@ -152,7 +154,8 @@ def active_noises(model: Model) -> tuple[int, ...]:
     """The Brownian motions that move anything. If there are more than states, one for each state stands in."""
     if not model.traits.noisy:
         return ()
-    space, inside = model.space, model.space.sample(200)
+    space = model.space
+    inside = model.space.sample(200)
     around = space.magnified(inside[:, :56], 3)
     sizes = np.nan_to_num(probe(model, scattered(model, np.hstack([inside, around])))["diffusion"])
     if model.noises > space.dim or space.dim > len(FIRST_CELLS):

@@ -68,10 +68,8 @@ class Categorical(KnownKeywords):
         least, most = laws.quantile(laws.rows, np.array([CUT, 1 - CUT]))[0].T
         first, last = laws.quantile(laws.rows, np.array([CUT / 10, 1 - CUT / 10]))[0].T
         slack = 1e-6 * (np.abs(last).max() + np.abs(first).max()) or 1e-6
-        low, high = (
-            first.min() - slack if self.low is None else self.low,
-            last.max() + slack if self.high is None else self.high,
-        )
+        low = first.min() - slack if self.low is None else self.low
+        high = last.max() + slack if self.high is None else self.high
         slack += 1e-3 * (high - low)
         if least.min() < low - slack or most.max() > high + slack:
             below, within = laws.cdf(laws.rows, np.array([low - slack, high + slack]))[0].T
@@ -83,7 +81,8 @@ class Categorical(KnownKeywords):
 
     def project(self, laws: Cells) -> Cells:
         """Each return is shared between the two atoms beside it."""
-        xp, atoms = namespace(laws.mean), self.atoms
+        xp = namespace(laws.mean)
+        atoms = self.atoms
         cdf = xp.clip(xp.diff(laws.cdf(laws.rows, atoms)[1]) / np.diff(atoms), 0, 1)
         mass: Array = xp.maximum(xp.diff(cdf, prepend=0.0, append=1.0), 0)
         atoms = atoms + 0 * mass

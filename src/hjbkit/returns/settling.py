@@ -8,7 +8,9 @@ from hjbkit.returns.cells import layout, with_mean
 from hjbkit.returns.chain import BranchChain, LawSlice, expected_sum, split
 from hjbkit.returns.mixing import sweep
 
-MEMORY, PATIENCE, MOST_ROUNDS = 6, 25, 400
+MEMORY = 6
+PATIENCE = 25
+MOST_ROUNDS = 400
 
 
 class Settled(NamedTuple):
@@ -23,39 +25,36 @@ def settle(chain: BranchChain, guess: np.ndarray | None, focus: np.ndarray, prec
 
     `guess` holds cell means, and `focus` weighs the nodes.
     """
-    cells, dim, known = layout(chain.known.means.shape[1]), chain.mesh.space.dim, chain.known
+    cells = layout(chain.known.means.shape[1])
+    dim = chain.mesh.space.dim
+    known = chain.known
     once, once_known = split(chain.transitions(1), dim)
     squared = chain.transitions(2)
     twice, twice_known = split(squared, dim)
     bounds = chain.bounds()
     value = expected_sum(once, np.sum(chain.chance * chain.reward, axis=1) + once_known @ known.value)
-    outcomes = chain.reward + chain.discount * (chain.feet @ np.append(value, known.value)).reshape(
-        chain.size, -1
-    )
+    outcomes = chain.reward + chain.discount * (chain.feet @ np.append(value, known.value)).reshape(chain.size, -1)
     risk = np.sum(chain.chance * (outcomes - value[:, None]) ** 2, axis=1)
     finite = np.isfinite(known.variance)
-    variance = expected_sum(
-        twice, risk + twice_known @ np.where(finite, known.variance, 0), tolerance=1e-6
-    ).clip(0)
+    variance = expected_sum(twice, risk + twice_known @ np.where(finite, known.variance, 0), tolerance=1e-6).clip(0)
     if guess is None:
         guess = value[:, None] + np.sqrt(variance)[:, None] * cells.normal
     table = np.vstack([with_mean(guess, value, bounds), known.means])
-    laws, loops = table[: chain.size], np.diff((squared[:, : chain.size] != 0).indptr) > 0
-    branches, feet = (
-        (chain.chance, chain.reward, chain.discount),
-        (chain.feet.indptr, chain.feet.indices, chain.feet.data),
-    )
+    laws = table[: chain.size]
+    loops = np.diff((squared[:, : chain.size] != 0).indptr) > 0
+    branches = (chain.chance, chain.reward, chain.discount)
+    feet = (chain.feet.indptr, chain.feet.indices, chain.feet.data)
 
     def update(nodes: np.ndarray) -> None:
         sweep(table, nodes, branches, feet, cells, bounds)
 
     update(np.flatnonzero(~loops))
-    nodes, unsettled, rounds = np.flatnonzero(loops), 0.0, 0
+    nodes = np.flatnonzero(loops)
+    unsettled = 0.0
+    rounds = 0
     if nodes.size:
-        order, steps = (
-            np.append(nodes, nodes[::-1]),
-            expected_sum(twice, 1.0 * (loops & (variance > 1e-12 * (focus @ variance))), tolerance=1e-2),
-        )
+        order = np.append(nodes, nodes[::-1])
+        steps = expected_sum(twice, 1.0 * (loops & (variance > 1e-12 * (focus @ variance))), tolerance=1e-2)
         update(order)
         spread = np.abs(laws - value[:, None]) @ cells.masses
         size = focus @ spread + 1e-9 * (focus @ np.abs(value)) + 1e-300
@@ -69,7 +68,8 @@ def settle(chain: BranchChain, guess: np.ndarray | None, focus: np.ndarray, prec
             laws[nodes] = after = with_mean(laws[nodes], value[nodes], bounds)
             change = float(stakes @ np.abs(after - before) @ cells.masses)
             if not history or change < unsettled:
-                best, unsettled = after, change
+                best = after
+                unsettled = change
             history.append(unsettled)
             stalled = rounds > PATIENCE and history[-1] > 0.8 * history[-PATIENCE]
             if unsettled < precision or stalled or rounds == MOST_ROUNDS:
@@ -87,13 +87,16 @@ class _Anderson:
     """Extrapolation from the last few rounds, to where their changes would cancel."""
 
     def __init__(self, weights: np.ndarray) -> None:
-        self.weights, self.rounds = weights, 0
+        self.weights = weights
+        self.rounds = 0
         self.changes, self.results = np.zeros((2, MEMORY, weights.size))
         self.products = np.zeros((MEMORY, MEMORY))
 
     def next(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        slot, self.rounds = self.rounds % MEMORY, self.rounds + 1
-        self.changes[slot], self.results[slot] = ((after - before) * self.weights).ravel(), after.ravel()
+        slot = self.rounds % MEMORY
+        self.rounds = self.rounds + 1
+        self.changes[slot] = ((after - before) * self.weights).ravel()
+        self.results[slot] = after.ravel()
         self.products[slot] = self.products[:, slot] = self.changes @ self.changes[slot]
         used = min(self.rounds, MEMORY)
         products = self.products[:used, :used]

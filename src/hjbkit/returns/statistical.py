@@ -71,7 +71,8 @@ def statistical_residual(
         if not callable(function):
             raise ProblemError(f"`{name}` must be a function, not {function!r:.80}.")
     named = inspect.signature(statistics).parameters.keys() & {"t", "regime", "params"}
-    space, z = require_problem(problem).space, as_numbers("`z`", z)
+    space = require_problem(problem).space
+    z = as_numbers("`z`", z)
 
     def statistics_at(x: Array, t: Array, regime: Array) -> Array:
         given = {"t": t, "regime": regime, "params": jax.tree.map(jnp.asarray, problem.params)}
@@ -94,50 +95,40 @@ def statistical_residual(
         def along(way: Array) -> tuple[Array, Array]:
             return jax.jvp(lambda x: jax.jvp(here, [x], [way])[1], [x], [way])
 
-        now, drifted = jax.jvp(
-            lambda x, t: statistics_at(x, t, regime), [x, t], [motion.drift, jnp.ones_like(t)]
-        )
+        now, drifted = jax.jvp(lambda x, t: statistics_at(x, t, regime), [x, t], [motion.drift, jnp.ones_like(t)])
         shaken, bent = jax.vmap(along)(motion.noise)
         switched = jax.vmap(lambda other: statistics_at(x, t, other))(jnp.arange(space.regimes))
         return StatisticsJet(now, drifted, shaken, bent.sum(axis=0), switched)
 
     def compute(local: tuple[Array, Array, Array, ClosedLoopMotion], z: Array) -> StatisticalResidual:
-        jets, motions = jax.tree.map(
-            lambda field: field[..., rows], (jax.vmap(jet, -1, -1)(*local), local[-1])
-        )
+        jets, motions = jax.tree.map(lambda field: field[..., rows], (jax.vmap(jet, -1, -1)(*local), local[-1]))
         return jax.vmap(functools.partial(residual, imputation), -1)(jets, motions, z)
 
     # What is being traced keeps its own precision, in which its gradient will be taken.
     traced = is_traced(example, z, *state)
     with contextlib.nullcontext() if traced else own_settings():
         cast = jax.tree.map(lambda a: jnp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), (local, z))
-        found = (jax.jit if traced else reusing_code)(compute)(
-            cast[0], jnp.broadcast_to(cast[1], shape).reshape(-1)
-        )
+        found = (jax.jit if traced else reusing_code)(compute)(cast[0], jnp.broadcast_to(cast[1], shape).reshape(-1))
         if traced:
             return jax.tree.map(lambda part: jnp.where(inside[rows], part, jnp.nan).reshape(shape), found)
     for element in np.flatnonzero(np.isnan(np.asarray(found.total)))[:1]:
         where = f"{space.describe(state.y[:, rows[element]])}, z={np.broadcast_to(z, shape).flat[element]:g}"
         raise ProblemError(
-            f"The residual is NaN at {where}. "
-            "Both `statistics` and `imputation` must be twice differentiable there."
+            f"The residual is NaN at {where}. Both `statistics` and `imputation` must be twice differentiable there."
         )
     return jax.tree.map(lambda part: np.array(part).reshape(shape), found)
 
 
-def residual(
-    imputation: Imputation, jet: StatisticsJet, motion: ClosedLoopMotion, z: Array
-) -> StatisticalResidual:
+def residual(imputation: Imputation, jet: StatisticsJet, motion: ClosedLoopMotion, z: Array) -> StatisticalResidual:
     """At one state and one return."""
 
     def cdf(statistics: Array) -> Array:
         return jnp.reshape(imputation(statistics, z), ())
 
-    now, (slope, density) = jax.value_and_grad(lambda *at: jnp.reshape(imputation(*at), ()), (0, 1))(
-        jet.statistics, z
-    )
+    now, (slope, density) = jax.value_and_grad(lambda *at: jnp.reshape(imputation(*at), ()), (0, 1))(jet.statistics, z)
     bends = jax.vmap(lambda way: way @ jax.jvp(jax.grad(cdf), [jet.statistics], [way])[1])(jet.shaken)
-    spatial, statistical = slope @ jet.bent / 2, bends.sum() / 2
+    spatial = slope @ jet.bent / 2
+    statistical = bends.sum() / 2
     transport = slope @ jet.drifted - (motion.running - motion.discount_rate * z) * density
     switches = motion.switching @ (jax.vmap(cdf)(jet.switched) - now)
     return StatisticalResidual(transport + spatial + statistical + switches, spatial, statistical)
@@ -149,15 +140,13 @@ def motion_at(model: Model, state: State) -> ClosedLoopMotion:
 
 @compiled
 def _motion(model: Model, state: State) -> ClosedLoopMotion:
-    now, y = model.at(state), state.y
+    now = model.at(state)
+    y = state.y
     u = now.feedback(y)
-    noise, running = now.noise(y, u) * model.space.stretch(y), now.call(now.functions.running, y, u)
+    noise = now.noise(y, u) * model.space.stretch(y)
+    running = now.call(now.functions.running, y, u)
     return ClosedLoopMotion(
-        now.call(now.functions.drift, y, u),
-        noise,
-        running,
-        now.switching(y, u),
-        now.discount(y, u) + 0 * state.t,
+        now.call(now.functions.drift, y, u), noise, running, now.switching(y, u), now.discount(y, u) + 0 * state.t
     )
 
 

@@ -51,9 +51,7 @@ class Table:
         if infeasible.any():
             infeasible = mesh.layers(infeasible)
             apart = [1e3] + [1] * len(mesh.shape)
-            nearest = ndimage.distance_transform_edt(
-                infeasible, apart, return_distances=False, return_indices=True
-            )
+            nearest = ndimage.distance_transform_edt(infeasible, apart, return_distances=False, return_indices=True)
             rows = rows[np.ravel_multi_index(nearest, infeasible.shape).ravel()]
         return cls(mesh, times, rows, bounds)
 
@@ -76,14 +74,16 @@ class Table:
 
     def at(self, state: State) -> LocalLaws:
         """A blend of the nodes around each state, without those across a jump from the nearest."""
-        xp, mesh, regimes = namespace(*state), self.mesh, self.mesh.space.regimes
+        xp = namespace(*state)
+        mesh = self.mesh
+        regimes = self.mesh.space.regimes
         before, share = time_slices(self.times, state.t) if len(self.times) > 1 else (0, 0.0)
-        rows, masses, layer = (
-            xp.asarray(self.rows),
-            layout(self.count).masses,
-            before * regimes + state.regime,
-        )
-        nearest, total, weights = mesh.nearest(state.y, layer + regimes * (share > 0.5)), 0.0, 0.0
+        rows = xp.asarray(self.rows)
+        masses = layout(self.count).masses
+        layer = before * regimes + state.regime
+        nearest = mesh.nearest(state.y, layer + regimes * (share > 0.5))
+        total = 0.0
+        weights = 0.0
         for later, lag in enumerate((1 - share, share)[: len(self.times)]):
             for node, weight in corners(mesh, state.y, layer + later * regimes):
                 if self._jumps is not None:
@@ -97,11 +97,7 @@ class Table:
         return LocalLaws(blend[:, :-2], blend[:, -2], blend[:, -1])
 
     def variables(self) -> Variables:
-        dimensions = (
-            "returns_time",
-            "returns_regime",
-            *(f"returns_axis{k}" for k in range(len(self.mesh.shape))),
-        )
+        dimensions = ("returns_time", "returns_regime", *(f"returns_axis{k}" for k in range(len(self.mesh.shape))))
         rows = self.rows.reshape(len(self.times), -1, *self.mesh.shape, self.rows.shape[1])
         return {
             "returns_means": ((*dimensions, "returns_cell"), rows[..., :-2]),
@@ -136,17 +132,16 @@ class Table:
     @functools.cached_property
     def _jumps(self) -> np.ndarray | None:
         """For each node, how far a neighbour's law must be to lie across a jump. None if none does."""
-        mesh, means = self.mesh, self.rows[:, :-2]
-        masses, numbers = layout(means.shape[1]).masses, np.arange(len(means), dtype=float)
+        mesh = self.mesh
+        means = self.rows[:, :-2]
+        masses = layout(means.shape[1]).masses
+        numbers = np.arange(len(means), dtype=float)
         pairs = [mesh.neighbours(numbers, axis) for axis in range(len(mesh.shape))]
         if (size := len(self.first_means)) < len(means):
             padded = np.pad(numbers, size, constant_values=np.nan)
             pairs.append((padded[: -2 * size], padded[2 * size :]))
         sides = np.reshape(pairs, (-1, len(means)))
-        apart = (
-            np.array([_apart(means, means[np.nan_to_num(side).astype(int)], masses) for side in sides])
-            + 0 * sides
-        )
+        apart = np.array([_apart(means, means[np.nan_to_num(side).astype(int)], masses) for side in sides]) + 0 * sides
         smooth = np.fmin(apart[::2], apart[1::2]).sum(axis=0)
         limits = 5 * smooth + 0.05 * _apart(means, 0, masses).mean()
         return limits if (apart > limits).any() else None

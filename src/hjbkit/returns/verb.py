@@ -38,15 +38,14 @@ def return_distribution(
 
     With `tol`, it is refined until its estimated error is that small, or raises `AccuracyError`.
     """
-    began, form = time.perf_counter(), Quantiles() if representation is None else representation
+    began = time.perf_counter()
+    form = Quantiles() if representation is None else representation
     if not isinstance(solution, Solution):
         raise ProblemError(
             f"Expected an hk.Solution, not a {type(solution).__name__}. Call hk.solve or hk.evaluate first."
         )
     if not isinstance(form, Quantiles | Categorical):
-        raise ProblemError(
-            f"`representation` must be hk.Quantiles(n) or hk.Categorical(n), not {form!r:.80}."
-        )
+        raise ProblemError(f"`representation` must be hk.Quantiles(n) or hk.Categorical(n), not {form!r:.80}.")
     model = solution.require_problem("return_distribution").model
     tol = None if tol is None else as_positive("`tol`", tol)
     state = _finite_states(model, solution)
@@ -57,7 +56,8 @@ def return_distribution(
         form = form.fitted(returns.laws(_all_over(model, solution)).exact)
     elif form.n is None:
         form = Quantiles(laws.exact.mean.shape[1])
-    returns.representation, spread = form, np.sqrt(laws.exact.variance).mean()
+    returns.representation = form
+    spread = np.sqrt(laws.exact.variance).mean()
     has_spread = spread > 1e-9 * np.abs(laws.exact.average).mean()
     # A point mass has no spread to measure against, and is as good as the value.
     error = returns.laws(state).error().mean() / spread if has_spread else solution.report.error
@@ -91,9 +91,7 @@ def restore(solution: Solution, arrays: dict[str, np.ndarray], described: Any) -
         else {"point": PointMass, "table": Table}.get(described["kind"])
     )
     if kind is None:
-        raise ProblemError(
-            f"This file holds a {described['kind']!r} distribution, which needs a newer hjbkit."
-        )
+        raise ProblemError(f"This file holds a {described['kind']!r} distribution, which needs a newer hjbkit.")
     settings = dict(described["representation"])
     form = {"Quantiles": Quantiles, "Categorical": Categorical}[settings.pop("name")](**settings)
     return ReturnDistribution(
@@ -102,8 +100,10 @@ def restore(solution: Solution, arrays: dict[str, np.ndarray], described: Any) -
 
 
 def _law(solution: Solution, tol: float | None) -> tuple[Source, Report]:
-    problem, found = solution.require_problem("return_distribution"), solution.representation
-    model, dim = problem.model, len(problem.states)
+    problem = solution.require_problem("return_distribution")
+    found = solution.representation
+    model = problem.model
+    dim = len(problem.states)
     closed = problem.closed_loop(solution.policy)
     noises = active_noises(closed)
     random = bool(noises) or model.traits.switching
@@ -137,7 +137,8 @@ def _finite_states(model: Model, solution: Solution) -> State:
 
 def _all_over(model: Model, solution: Solution) -> State:
     """States of finite value, at all times and on the faces too."""
-    inside, window = model.space.sample(STATES), np.asarray(model.space.window)
+    inside = model.space.sample(STATES)
+    window = np.asarray(model.space.window)
     y = np.hstack([inside, np.clip(1.5 * inside - 0.5 * window.mean(axis=0), *window), *window])
     parts = model.space.in_all_regimes(y), scattered(model, y)
     state = State(*(np.concatenate(fields, axis=-1) for fields in zip(*parts, strict=True)))

@@ -71,14 +71,10 @@ def quick_call(function: Callable[[Any, Array], Array], constants: Any) -> Calla
 
 @functools.lru_cache(maxsize=MOST_PROGRAMS)
 def _flat(function: Callable[[Any, Array], Array], tree: Any, platform: str) -> Callable[..., Array]:
-    return _outermost(
-        float64(lambda vector, *leaves: function(tree.unflatten(leaves), vector)), platform, True
-    )
+    return _outermost(float64(lambda vector, *leaves: function(tree.unflatten(leaves), vector)), platform, True)
 
 
-def _outermost[T](
-    function: Callable[..., T], platform: str, quick: bool, **settings: Any
-) -> Callable[..., T]:
+def _outermost[T](function: Callable[..., T], platform: str, quick: bool, **settings: Any) -> Callable[..., T]:
     @functools.wraps(function)
     def counted(*arguments: Any) -> T:
         """This runs once for each program, when it is traced."""

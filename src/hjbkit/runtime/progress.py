@@ -18,12 +18,7 @@ class _Display(logging.Handler):
         hidden = not (console.is_terminal or console.is_jupyter)
         # What the user prints meanwhile goes where it would, and is not read as markup.
         self.bar = Progress(
-            *columns,
-            console=console,
-            transient=True,
-            disable=hidden,
-            redirect_stdout=False,
-            redirect_stderr=False,
+            *columns, console=console, transient=True, disable=hidden, redirect_stdout=False, redirect_stderr=False
         )
         self.title, self.task = title, self.bar.add_task(title, total=None)
 
@@ -37,7 +32,8 @@ def showing_progress(title: str) -> Iterator[None]:
     if any(isinstance(handler, _Display) for handler in log.handlers):
         yield
         return
-    display, level = _Display(title), log.level
+    display = _Display(title)
+    level = log.level
     if not display.bar.disable:
         log.setLevel(logging.INFO)
     log.addHandler(display)

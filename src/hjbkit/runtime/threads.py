@@ -14,9 +14,7 @@ from hjbkit.runtime.settings import with_callers_settings
 
 CORES = os.process_cpu_count() or 1
 
-_cancelled: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
-    "cancelled", default=()
-)
+_cancelled: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar("cancelled", default=())
 """A flag for each call that this thread works for."""
 _unfinished: set[Future[Any]] = set()
 

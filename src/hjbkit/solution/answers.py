@@ -37,13 +37,7 @@ class Answers:
 
     def value(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The value; infinitely bad where no path is feasible or every path costs without end."""
-        return ask(
-            self.outline,
-            lambda state: self.outline.sign * self.representation.value(state) + 0.0,
-            x,
-            t,
-            regime,
-        )
+        return ask(self.outline, lambda state: self.outline.sign * self.representation.value(state) + 0.0, x, t, regime)
 
     def gradient(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The value's gradient, (..., d); zero where the value is infinite."""
@@ -65,9 +59,7 @@ class Answers:
             crossing_time = scales(model).crossing_time
 
         def query(state: State) -> Array:
-            return self.outline.sign * residual(
-                model, self.representation, state, crossing_time, self.evaluated
-            )
+            return self.outline.sign * residual(model, self.representation, state, crossing_time, self.evaluated)
 
         return ask(self.outline, query, x, t, regime)
 

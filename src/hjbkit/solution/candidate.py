@@ -47,6 +47,4 @@ class Candidate(Smooth):
         return self.model.at(state).stop_payoff(state.y) >= value - 1e-9 * jnp.abs(value)
 
     def variables(self, sign: float) -> Variables:
-        raise ProblemError(
-            "A solution from a function cannot be saved, as files hold no code. Use `to_xarray()`."
-        )
+        raise ProblemError("A solution from a function cannot be saved, as files hold no code. Use `to_xarray()`.")

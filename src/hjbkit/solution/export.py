@@ -14,7 +14,8 @@ MOST_MESHED, SCATTERED = 4, 1024
 
 @float64
 def to_dataset(solution: Answers) -> xr.Dataset:
-    outline, found = solution.outline, solution.representation
+    outline = solution.outline
+    found = solution.representation
     space = outline.space
 
     def free(name: str) -> str:
@@ -25,9 +26,11 @@ def to_dataset(solution: Answers) -> xr.Dataset:
     if space.dim <= MOST_MESHED:
         along = [np.exp(y) if log else y for y, log in zip(found.nodes(), space.logs, strict=True)]
         coordinates |= dict(zip(space.names, along, strict=True))
-        x, dims = np.stack(np.meshgrid(*along, indexing="ij"), axis=-1), tuple(coordinates)
+        x = np.stack(np.meshgrid(*along, indexing="ij"), axis=-1)
+        dims = tuple(coordinates)
     else:
-        x, dims = space.to_user(space.sample(SCATTERED)).T, (*coordinates, free("point"))
+        x = space.to_user(space.sample(SCATTERED)).T
+        dims = (*coordinates, free("point"))
         coordinates |= {name: (dims[-1], column) for name, column in zip(space.names, x.T, strict=True)}
     t, regime = (coordinates[dims[k]].reshape(-1, *[1] * (x.ndim - k)) for k in (0, 1))
     where = x, t, regime

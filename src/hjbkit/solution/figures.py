@@ -29,7 +29,8 @@ STOP = -1
 
 def policy_parts(solution: Answers, shown: Sequence[int] = (0, 1)) -> list[int]:
     """Of many controls, those of the `shown` axes if each axis has one, and else the first two."""
-    outline, size = solution.outline, int(np.prod(solution.outline.control_shape))
+    outline = solution.outline
+    size = int(np.prod(solution.outline.control_shape))
     components = range(size) if size <= 4 else shown if size == len(outline.states) else (0, 1)
     return [*components, *[STOP] * ("stop" in outline.probes)]
 
@@ -43,9 +44,7 @@ def draw(
         if panel in NEED_MODEL:
             solution.require_problem(panel)
     view = View.of(solution.outline, at or {}, t, regime)
-    solution.value(
-        view.anchor, t, view.regimes[0]
-    )  # refuses a slice outside the window before a figure is opened
+    solution.value(view.anchor, t, view.regimes[0])  # refuses a slice outside the window before a figure is opened
     painters: list[Callable[..., str]] = []
     usual = PANELS[: 1 if not solution.representation.knows_policy else 4 if solution.problem else 2]
     for panel in panels or usual:
@@ -68,20 +67,20 @@ def panel_grid(count: int) -> tuple[Figure, list[Axes]]:
 
 
 def _value(axes: Axes, solution: Answers, view: View) -> str:
-    name, value = "value" if solution.outline.sign > 0 else "cost", view.sample(solution.value)
+    name = "value" if solution.outline.sign > 0 else "cost"
+    value = view.sample(solution.value)
     draw_field(axes, view, value, name, cmap="viridis")
     if view.is_map:
         _contours(axes, solution, view, value[0], "white")
     elif np.isfinite(solution.report.error):
         for curve, error in zip(value, view.sample(solution.error), strict=True):
-            axes.fill_between(
-                view.coordinates[0], curve - error, curve + error, color=INKS[0], alpha=0.2, linewidth=0
-            )
+            axes.fill_between(view.coordinates[0], curve - error, curve + error, color=INKS[0], alpha=0.2, linewidth=0)
     return name.capitalize() + (", infinite in grey" if view.is_map and np.ma.is_masked(value) else "")
 
 
 def _policy(axes: Axes, solution: Answers, view: View, part: int) -> str:
-    value, name = view.sample(solution.value), f"u[{part}]" if solution.outline.control_shape else "u"
+    value = view.sample(solution.value)
+    name = f"u[{part}]" if solution.outline.control_shape else "u"
     u = view.sample(solution.should_stop if part == STOP else solution.policy.tabulated)
     u = np.ma.array(u.data.reshape(*value.shape, -1)[..., part], mask=value.mask)
     levels = np.unique(u.compressed())
@@ -89,9 +88,7 @@ def _policy(axes: Axes, solution: Answers, view: View, part: int) -> str:
     if view.is_map and 0 < len(levels) <= 9:
         palette = colors.ListedColormap(plt.get_cmap("coolwarm")(np.linspace(0.1, 0.9, len(levels))))
         rank = np.ma.array(np.searchsorted(levels, u.data), mask=u.mask)
-        bar = draw_field(
-            axes, view, rank, name * (part != STOP), cmap=palette, vmin=-0.5, vmax=len(levels) - 0.5
-        )
+        bar = draw_field(axes, view, rank, name * (part != STOP), cmap=palette, vmin=-0.5, vmax=len(levels) - 0.5)
         bar.set_ticks(range(len(levels)), labels=labels)
     else:
         draw_field(axes, view, u, name * (part != STOP), cmap="coolwarm")
@@ -115,15 +112,9 @@ def _trajectories(axes: Axes, solution: Answers, view: View) -> str:
         axes.contourf(*view.coordinates, 1.0 * value.mask, [0.5, 1.5], colors=[INFINITE])
     if not feasible.any():
         return "No finite values to start from"
-    model = (
-        problem.closed_loop(solution.policy) if problem.model.traits.continuous_controls else problem.model
-    )
-    duration = min(
-        (8 if view.is_map else 3) * scales(model).crossing_time, 5 / max(float(model.discount_rate), 1e-300)
-    )
-    paths = simulate(
-        problem, solution.policy, starts[feasible], duration=duration, t=view.t, regime=regimes[feasible]
-    )
+    model = problem.closed_loop(solution.policy) if problem.model.traits.continuous_controls else problem.model
+    duration = min((8 if view.is_map else 3) * scales(model).crossing_time, 5 / max(float(model.discount_rate), 1e-300))
+    paths = simulate(problem, solution.policy, starts[feasible], duration=duration, t=view.t, regime=regimes[feasible])
     assert paths.states is not None and paths.times is not None
     for k, (states, end, ended_by) in enumerate(
         zip(paths.states[:, 0], paths.end_time[:, 0], paths.ended_by[:, 0], strict=True)
@@ -145,9 +136,7 @@ def _trajectories(axes: Axes, solution: Answers, view: View) -> str:
 
 def _residual(axes: Axes, solution: Answers, view: View) -> str:
     residual = view.sample(solution.residual)
-    limit = (
-        max(np.quantile(np.abs(residual.data), 0.98), 1e-9 * np.ptp(view.sample(solution.value).data)) or 1.0
-    )
+    limit = max(np.quantile(np.abs(residual.data), 0.98), 1e-9 * np.ptp(view.sample(solution.value).data)) or 1.0
     draw_field(axes, view, residual, "residual", extend="both", cmap="RdBu_r", vmin=-limit, vmax=limit)
     return "HJB residual"
 
@@ -166,14 +155,10 @@ def draw_field(
     """Curves, or a map; gives its colour bar."""
     if view.is_map:
         axes.set_facecolor(INFINITE)
-        mesh = axes.pcolormesh(
-            *view.coordinates, by_regime[0], shading="nearest", rasterized=True, **colouring
-        )
+        mesh = axes.pcolormesh(*view.coordinates, by_regime[0], shading="nearest", rasterized=True, **colouring)
         return axes.figure.colorbar(mesh, ax=axes, label=name, extend=extend)
     for k, (regime, curve) in enumerate(zip(view.regimes, by_regime, strict=True)):
-        axes.plot(
-            *view.coordinates, curve, color=INKS[k % len(INKS)], linewidth=1.5, label=f"regime {regime}"
-        )
+        axes.plot(*view.coordinates, curve, color=INKS[k % len(INKS)], linewidth=1.5, label=f"regime {regime}")
     axes.set_ylabel(name)
     if np.ma.ptp(by_regime) < 0.02 * np.abs(by_regime).max():  # a constant should look like one
         axes.set_ylim(*np.sort(by_regime.mean() * np.array([0.9, 1.1])))
@@ -184,13 +169,9 @@ def draw_field(
 
 def _contours(axes: Axes, solution: Answers, view: View, value: np.ma.MaskedArray, colour: str) -> None:
     if value.count() and np.ma.ptp(value) > 0:
-        axes.contour(
-            *view.coordinates, value, 12, colors=colour, linewidths=0.5, alpha=0.7, linestyles="solid"
-        )
+        axes.contour(*view.coordinates, value, 12, colors=colour, linewidths=0.5, alpha=0.7, linestyles="solid")
     if solution.problem and (model := solution.problem.model).traits.target:
-        level = view.sample(
-            functools.partial(ask, view.outline, lambda s: tabulate(model, ["target"], s)["target"])
-        )[0]
+        level = view.sample(functools.partial(ask, view.outline, lambda s: tabulate(model, ["target"], s)["target"]))[0]
         if level.min() < 0 < level.max():
             axes.contour(*view.coordinates, level, [0], colors=INKS[1], linewidths=1)
 

@@ -35,16 +35,13 @@ class Stored(NamedTuple):
     returns: Any
 
 
-def write(
-    solution: Answers, path: str | os.PathLike[str], more: Variables | None = None, returns: Any = None
-) -> None:
+def write(solution: Answers, path: str | os.PathLike[str], more: Variables | None = None, returns: Any = None) -> None:
     """A return distribution adds `more` variables, and the description of its `returns`."""
     outline = solution.outline
     variables = solution.representation.variables(outline.sign) | (more or {})
     variables["probe_states"] = ("axis", "probe"), outline.probe_states
     variables |= {
-        _probe_name(name): ((f"{_probe_name(name)}_entry",), numbers)
-        for name, numbers in outline.probes.items()
+        _probe_name(name): ((f"{_probe_name(name)}_entry",), numbers) for name, numbers in outline.probes.items()
     }
     description = {
         "states": [dataclasses.asdict(axis) for axis in outline.states],
@@ -68,13 +65,9 @@ def write_file(
     labels: dict[str, str] | None = None,
 ) -> None:
     """Replace the file in one step, so that a failure leaves the earlier one whole."""
-    path, attributes = (
-        Path(path).expanduser().resolve(),
-        {"kind": kind, "description": json.dumps(_plain(description), allow_nan=False)},
-    )
-    dataset = xr.Dataset(
-        variables, attrs={"format": "hjbkit", "format_version": FORMAT_VERSION, **attributes}
-    )
+    path = Path(path).expanduser().resolve()
+    attributes = {"kind": kind, "description": json.dumps(_plain(description), allow_nan=False)}
+    dataset = xr.Dataset(variables, attrs={"format": "hjbkit", "format_version": FORMAT_VERSION, **attributes})
     for name, label in (labels or {}).items():
         if name in dataset:
             dataset[name].attrs["long_name"] = label
@@ -103,9 +96,7 @@ def read_file(path: str | os.PathLike[str]) -> tuple[str, Any, dict[str, np.ndar
     path = Path(path).expanduser()
     if not path.is_file():
         raise ProblemError(f"There is no file {path}.")
-    damaged = ProblemError(
-        f"{path} is damaged, or is no file from `Solution.save`. Restore it or solve again."
-    )
+    damaged = ProblemError(f"{path} is damaged, or is no file from `Solution.save`. Restore it or solve again.")
     try:
         dataset = _dataset(path)
         version = int(dataset.attrs["format_version"])
@@ -128,9 +119,7 @@ def read_file(path: str | os.PathLike[str]) -> tuple[str, Any, dict[str, np.ndar
 def read(path: str | os.PathLike[str]) -> Stored:
     kind, description, arrays = read_file(path)
     if kind == "checkpoint":
-        raise ProblemError(
-            f"{path} is a checkpoint. Resume it with hk.solve(problem, hk.Neural(checkpoint=path))."
-        )
+        raise ProblemError(f"{path} is a checkpoint. Resume it with hk.solve(problem, hk.Neural(checkpoint=path)).")
     outline = Outline(
         tuple(Axis(**axis) for axis in description["states"]),
         tuple(description["control_shape"]),
@@ -149,9 +138,7 @@ def _dataset(path: Path) -> xr.Dataset:
     contents = path.read_bytes()
     if contents.startswith(b"\x1f\x8b"):
         contents = gzip.decompress(contents)
-    return xr.load_dataset(
-        contents, engine="scipy" if contents.startswith(b"CDF") else "netcdf4", decode_cf=False
-    )
+    return xr.load_dataset(contents, engine="scipy" if contents.startswith(b"CDF") else "netcdf4", decode_cf=False)
 
 
 def _plain(described: Any) -> Any:

@@ -32,16 +32,13 @@ class Outline:
     @classmethod
     @float64
     def of(cls, problem: Problem, probe_states: np.ndarray | None = None) -> Outline:
-        model, space = problem.model, problem.space
+        model = problem.model
+        space = problem.space
         if probe_states is None:
             inside = space.sample(PROBES if space.dim <= FEW_ROWS else PROBES // 4)
             around = space.magnified(inside[:, : inside.shape[1] // 4], 3)
             probe_states = np.hstack([inside, around])
-        probes = {
-            "discount_rate": model.discount_rate,
-            "horizon": model.horizon,
-            **fingerprint(model, probe_states),
-        }
+        probes = {"discount_rate": model.discount_rate, "horizon": model.horizon, **fingerprint(model, probe_states)}
         probes["controls"] = probes.pop("u")
         flat = {name: np.ravel(np.asarray(numbers)) for name, numbers in probes.items() if np.size(numbers)}
         numbers = problem.objective.sign, space.regimes, float(model.horizon)
@@ -54,9 +51,7 @@ class Outline:
     def difference(self, problem: Problem) -> str | None:
         """The name of a part in which `problem` is not the outlined one."""
         space = problem.space
-        if (space.ends, space.logs) != (self.space.ends, self.space.logs) or not agree(
-            space.window, self.space.window
-        ):
+        if (space.ends, space.logs) != (self.space.ends, self.space.logs) or not agree(space.window, self.space.window):
             return "states"
         other = Outline.of(problem, self.probe_states)
         if other.sign != self.sign:
@@ -77,9 +72,7 @@ def fingerprint(model: Model, y: States) -> dict[str, np.ndarray]:
     """
     controls = model.controls
     if not isinstance(controls, FiniteSet):
-        shares = np.hstack(
-            [np.tile([0.5, 0.1, 0.9], (controls.size, 1)), 0.05 + 0.9 * spread_points(controls.size, 4)]
-        )
+        shares = np.hstack([np.tile([0.5, 0.1, 0.9], (controls.size, 1)), 0.05 + 0.9 * spread_points(controls.size, 4)])
         controls = replace(controls, shares=shares)
     if isinstance(controls, BoxSet):
         controls = replace(controls, unit=np.ones((controls.size, 1)))
@@ -94,7 +87,8 @@ def fingerprint(model: Model, y: States) -> dict[str, np.ndarray]:
 
 def agree(saved: np.ndarray | list[float], given: np.ndarray | list[float]) -> bool:
     """Up to what a constant in float32, or another processor, can change."""
-    saved, given = np.asarray(saved), np.asarray(given)
+    saved = np.asarray(saved)
+    given = np.asarray(given)
     finite = np.abs(saved[np.isfinite(saved)])
     floor = 1e-7 * np.median(finite) if finite.size else 0
     return saved.shape == given.shape and np.allclose(given, saved, rtol=1e-6, atol=floor, equal_nan=True)

@@ -65,30 +65,22 @@ class Policy:
     def _short_cuts(self) -> list[Callable[[np.ndarray], np.ndarray]]:
         """The checks and the feedback in one compiled call, for control loops. A cheap try may come first."""
         with own_settings():
-            feedback, space = self.representation.feedback, self.outline.space
+            feedback = self.representation.feedback
+            space = self.outline.space
         cheap = getattr(type(feedback), "where_plain", None)
         feedbacks = [jax.tree_util.Partial(cheap, feedback), feedback] if cheap else [feedback]
-        calls = [
-            quick_call(_control_at, (space, np.float64(self.outline.horizon), each)) for each in feedbacks
-        ]
+        calls = [quick_call(_control_at, (space, np.float64(self.outline.horizon), each)) for each in feedbacks]
         calls[-1](np.append(space.bounds[0], [0, 0]))  # compiled now, and not in the middle of the loop
         return calls
 
     def tabulated(self, x: Any, t: Any = 0.0, regime: Any = 0) -> np.ndarray:
         """The control from the table alone, which is all that a file knows without the model."""
-        return ask(
-            self.outline,
-            self.representation.tabulated_control,
-            x,
-            t,
-            regime,
-            self.outline.control_shape,
-            True,
-        )
+        return ask(self.outline, self.representation.tabulated_control, x, t, regime, self.outline.control_shape, True)
 
     def normal_form(self, problem: Problem) -> tuple[Any, Any]:
         """The policy and its stopping rule as model functions of `problem`, which may be a variant."""
-        outline, found = self.outline, self.representation
+        outline = self.outline
+        found = self.representation
         own = len(outline.states), outline.regimes, outline.control_shape
         other = len(problem.states), problem.space.regimes, problem.control_shape
         if own != other:
@@ -98,9 +90,7 @@ class Policy:
             )
         uses = frozenset(["x", "t"] if outline.horizon < np.inf else ["x"])
         stop_rule = found.stop_feedback if problem.model.traits.stopping else None
-        return _Feedback(outline.space, found.feedback, uses), stop_rule and _Feedback(
-            outline.space, stop_rule, uses
-        )
+        return _Feedback(outline.space, found.feedback, uses), stop_rule and _Feedback(outline.space, stop_rule, uses)
 
 
 def _one_state(outline: Outline, x: Any, t: Any, regime: Any) -> np.ndarray | None:
@@ -108,9 +98,7 @@ def _one_state(outline: Outline, x: Any, t: Any, regime: Any) -> np.ndarray | No
     if isinstance(x, np.ndarray) or (isinstance(x, jax.Array) and not is_traced(x)):
         x = x.tolist() if x.ndim < 2 and x.size == len(outline.states) else None
     numbers = [*x, t, regime] if isinstance(x, list | tuple) else [x, t, regime]
-    plain = len(numbers) == len(outline.states) + 2 and all(
-        isinstance(n, float | int | np.integer) for n in numbers
-    )
+    plain = len(numbers) == len(outline.states) + 2 and all(isinstance(n, float | int | np.integer) for n in numbers)
     return np.array(numbers, float) if plain and outline.control_shape != (0,) else None
 
 

@@ -43,9 +43,7 @@ class Report:
         elif self.size:
             rows["size"] = f"{self.size:,} weights"
         rows["seconds"] = f"{self.seconds:.2f}"
-        rows["estimated error"] = (
-            f"{self.error:.1e} of {self.measure}" if self.error < float("inf") else "unknown"
-        )
+        rows["estimated error"] = f"{self.error:.1e} of {self.measure}" if self.error < float("inf") else "unknown"
         if self.verified is not None:
             rows["verification"] = "passed" if self.verified else "FAILED: this is not the value function"
         if self.truncation > self.error / 100:

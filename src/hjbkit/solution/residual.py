@@ -6,13 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from hjbkit.dynamics.hamiltonian import (
-    ValueDerivatives,
-    best_control,
-    constraint_at,
-    derivatives_at,
-    hamiltonian,
-)
+from hjbkit.dynamics.hamiltonian import ValueDerivatives, best_control, constraint_at, derivatives_at, hamiltonian
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
 from hjbkit.runtime.arrays import Array, Controls, States, namespace
@@ -53,10 +47,9 @@ class Jet(NamedTuple):
 def greedy(
     model: Model, state: State, jet: Jet, crossing_time: Array, drag: Callable[[Array], Array] | None = None
 ) -> Array:
-    model, y = model.at(state), state.y
-    return best_control(
-        model, y, jet.derivatives(model, y), constraint_at(model, y, crossing_time), drag
-    ).control
+    model = model.at(state)
+    y = state.y
+    return best_control(model, y, jet.derivatives(model, y), constraint_at(model, y, crossing_time), drag).control
 
 
 def going_on(model: Model, y: States, u: Controls, jet: Jet, rate: Array) -> Array:
@@ -64,14 +57,10 @@ def going_on(model: Model, y: States, u: Controls, jet: Jet, rate: Array) -> Arr
     return hamiltonian(model, y, u, jet.derivatives(model, y)) + rate - model.discount(y, u) * jet.value
 
 
-def residual(
-    model: Model, found: Representation, state: State, crossing_time: float, given_policy: bool
-) -> Array:
+def residual(model: Model, found: Representation, state: State, crossing_time: float, given_policy: bool) -> Array:
     given = (found.tabulated_control(state), found.stops(state)) if given_policy else None
     compute = functools.partial(_residual, model, crossing_time)
-    return map_lanes(
-        compute, state, Jet.of(model, found, state), found.rate(state), given, lanes=lanes_for(state.y)
-    )
+    return map_lanes(compute, state, Jet.of(model, found, state), found.rate(state), given, lanes=lanes_for(state.y))
 
 
 @compiled
@@ -79,7 +68,9 @@ def _residual(
     model: Model, crossing_time: Array, state: State, jet: Jet, rate: Array, given: tuple[Array, Array] | None
 ) -> Array:
     u = given[0] if given else greedy(model, state, jet, crossing_time)
-    model, y = model.at(state), state.y
-    waiting, stopping = going_on(model, y, u, jet, rate), model.stop_payoff(y) - jet.value
+    model = model.at(state)
+    y = state.y
+    waiting = going_on(model, y, u, jet, rate)
+    stopping = model.stop_payoff(y) - jet.value
     left = jnp.where(given[1], stopping, waiting) if given else jnp.maximum(waiting, stopping)
     return jnp.where((model.target_level(y) <= 0) | (jet.value == -jnp.inf), 0, left)

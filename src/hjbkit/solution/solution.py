@@ -77,7 +77,8 @@ class Solution(Answers):
         return type(found), arrays, found.network, self.report, self.outline, self.evaluated
 
     def __repr__(self) -> str:
-        names, report = ", ".join(self.outline.space.names), self.report
+        names = ", ".join(self.outline.space.names)
+        report = self.report
         return f"<hjbkit.Solution over {names}: {report.method}, error {report.error:.1e}>"
 
 

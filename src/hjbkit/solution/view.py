@@ -22,9 +22,7 @@ class View:
     fineness: float = 1.0
 
     @classmethod
-    def of(
-        cls, outline: Outline, at: Mapping[str, float], t: float, regime: int | None, through: bool = False
-    ) -> View:
+    def of(cls, outline: Outline, at: Mapping[str, float], t: float, regime: int | None, through: bool = False) -> View:
         """Shows the first two axes that `at` leaves free, and holds the others at their middle.
 
         If `at` is a whole state, a view `through` it shows the first two axes.
@@ -32,9 +30,7 @@ class View:
         names = [axis.name for axis in outline.states]
         for name in at.keys() - names:
             raise unknown_word("An axis in `at`", name, names)
-        shown = [k for k, name in enumerate(names) if name not in at][:2] or list(
-            range(len(names) * through)
-        )[:2]
+        shown = [k for k, name in enumerate(names) if name not in at][:2] or list(range(len(names) * through))[:2]
         if not shown:
             raise ProblemError("`at` fixes every axis. Leave one or two free to draw along.")
         anchor = [as_finite(f"`at[{a.name!r}]`", at.get(a.name, along(a, 3)[1])) for a in outline.states]
@@ -51,11 +47,7 @@ class View:
 
     @property
     def caption(self) -> str:
-        fixed = [
-            f"{a.name} = {self.anchor[k]:.3g}"
-            for k, a in enumerate(self.outline.states)
-            if k not in self.shown
-        ]
+        fixed = [f"{a.name} = {self.anchor[k]:.3g}" for k, a in enumerate(self.outline.states) if k not in self.shown]
         if len(fixed) > 3:
             moved = [k for k, a in enumerate(self.outline.states) if self.anchor[k] != along(a, 3)[1]]
             fixed = [f"{self.outline.states[k].name} = {self.anchor[k]:.3g}" for k in moved[:2]]
@@ -68,9 +60,7 @@ class View:
         """States to draw on, or `count` a side to start from. The first shown axis is last, as in images."""
         fine = 801 if not self.is_map else 321 if len(self.anchor) <= 4 else 65
         lines = [
-            along(a, 2 * count + 1)[1::2]
-            if count
-            else along(a, round(fine * (self.fineness if self.is_map else 1)))
+            along(a, 2 * count + 1)[1::2] if count else along(a, round(fine * (self.fineness if self.is_map else 1)))
             for a in self.axes
         ]
         x = np.tile(self.anchor, (*map(len, lines), 1))

@@ -92,9 +92,7 @@ class StationaryDistribution:
         results = results.reshape(-1, len(reached))
         counts = grid.masses[reached] > 1e-14  # less may be rounding
         for _, lane in np.argwhere(np.isnan(results) & counts)[:1]:
-            raise ProblemError(
-                f"`f` returns NaN at {describe(self._model, states, lane)}, which the state reaches."
-            )
+            raise ProblemError(f"`f` returns NaN at {describe(self._model, states, lane)}, which the state reaches.")
         terms = np.zeros((len(results), len(grid.masses)))
         terms[:, reached] = np.where(np.isfinite(results) | counts, results, 0) * grid.masses[reached]
         return terms
@@ -147,9 +145,7 @@ def _apply(model: Model, function: ModelFunction, state: State) -> Array:
 
 
 @long_call
-def stationary_distribution(
-    solution: Solution, start: Any = None, *, regime: int = 0
-) -> StationaryDistribution:
+def stationary_distribution(solution: Solution, start: Any = None, *, regime: int = 0) -> StationaryDistribution:
     """The long-run law under `solution.policy`. If that depends on the start, give a state and its regime."""
     if not isinstance(solution, Solution):
         raise ProblemError(f"Expected an hk.Solution, not a {type(solution).__name__}. Call hk.solve first.")
@@ -158,9 +154,7 @@ def stationary_distribution(
         raise ProblemError("A problem with a `horizon` has no long-run law. Use hk.simulate instead.")
     require_few_states(problem)
     if len(problem.states) == 4 and problem.model.traits.correlated:
-        raise ProblemError(
-            "With four states, the long-run law needs independent noises. Use hk.simulate instead."
-        )
+        raise ProblemError("With four states, the long-run law needs independent noises. Use hk.simulate instead.")
     if start is not None:
         start = read(problem.space, np.inf, start, 0.0, regime).state
         if len(start.t) != 1:
@@ -182,9 +176,7 @@ def stationary_distribution(
 def _require_known_policy(solved: TensorMesh, found: Masses) -> None:
     """Near its edge, the padding's policy is shaped by that edge."""
     position = solved.position(found.mesh.states().y)
-    past = np.stack(
-        [position < 0.2 * solved.padding[0], position > solved.counts - 1 - 0.2 * solved.padding[1]]
-    )
+    past = np.stack([position < 0.2 * solved.padding[0], position > solved.counts - 1 - 0.2 * solved.padding[1]])
     for side, axis, _ in np.argwhere(((past @ found.masses)[..., None] > 0.01) & solved.space.faces("open")):
         raise ProblemError(
             f"In the long run the state drifts off through {solved.space.face_name(side, axis)}, to where the "

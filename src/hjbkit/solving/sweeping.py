@@ -21,16 +21,15 @@ from hjbkit.solution.solution import Solution
 from hjbkit.solving.verbs import Solver, require_solver, solve
 
 
-def sweep(
-    problems: Iterable[Problem], solver: Solver | None = None, *, executor: Any = None
-) -> list[Solution | Error]:
+def sweep(problems: Iterable[Problem], solver: Solver | None = None, *, executor: Any = None) -> list[Solution | Error]:
     """Solve each problem. One that fails leaves an `hk.Error` in its place, which names its parameters.
 
     `executor` is any of `concurrent.futures`, or a Dask client. Without one, they are solved here in turn.
     """
     if not isinstance(problems, Iterable):
         raise ProblemError(f"`problems` must be a list of hk.Problem, not a {type(problems).__name__}.")
-    problems, futures = [require_problem(problem) for problem in problems], []
+    problems = [require_problem(problem) for problem in problems]
+    futures = []
     require_solver(solver)
     if getattr(solver, "checkpoint", None) is not None:
         raise ProblemError("One `checkpoint` cannot serve many problems. Leave it out of a sweep.")
@@ -48,7 +47,8 @@ def sweep(
         return lambda: _received(pickle.loads(future.result()), problem, solver)
 
     try:
-        begun, results = [_outcome(begin, problem) for problem in problems], []
+        begun = [_outcome(begin, problem) for problem in problems]
+        results = []
         for k, (problem, finish) in enumerate(zip(problems, begun, strict=True)):
             result = finish if isinstance(finish, Error) else _outcome(finish)
             results.append(_labelled(result, k, problem) if isinstance(result, Error) else result)

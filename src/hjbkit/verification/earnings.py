@@ -21,7 +21,8 @@ from hjbkit.runtime.arrays import Array, Controls, select
 from hjbkit.runtime.compilation import compiled, hot_loop
 from hjbkit.solution.smooth import Smooth
 
-GROUP, STEPS_PER_CALL = 128, 16
+GROUP = 128
+STEPS_PER_CALL = 16
 MOST_STEPS = 30_000
 REMAINDER = 0.01
 """The share of the value's range that may be taken on trust at the end of the paths."""
@@ -54,30 +55,32 @@ class Trial:
     """The compiled experiments on one solution."""
 
     def __init__(self, model: Model, found: Any, time_scale: float, haste: float = 1.0) -> None:
-        self.model, self.found = model, found
+        self.model = model
+        self.found = found
         abrupt = model.traits.stopping or model.traits.has_boundaries
-        share, fading = (
-            (0.02 if abrupt else 0.05) if model.traits.random else 0.01,
-            float(model.discount_rate) * time_scale,
-        )
+        share = (0.02 if abrupt else 0.05) if model.traits.random else 0.01
+        fading = float(model.discount_rate) * time_scale
         if fading and model.traits.endless:  # under a weak discount, the bias of the steps adds up for long
             share = np.clip(0.25 * np.sqrt(fading), 0.004, share)
         self.tempo = Tempo(np.float64(time_scale), np.float64(haste * share))
-        self._follow, self._probe = compiled_for(found, _follow), compiled_for(found, _probe)
+        self._follow = compiled_for(found, _follow)
+        self._probe = compiled_for(found, _probe)
 
     def earn(self, starts: State, spread: float, key: Array, hopeless: float = -np.inf) -> Outcome:
         """Follow the policy until what is left is small against the value's `spread`, or the mean is `hopeless`."""
-        model, rate = self.model, float(self.model.discount_rate)
-        outcome, history = Outcome.at(starts), []
+        model = self.model
+        rate = float(self.model.discount_rate)
+        outcome = Outcome.at(starts)
+        history = []
         for call in itertools.count(1):
             before = outcome.earned
             outcome, rest = jax.device_get(self._follow(model, self.tempo, outcome, key, call))
-            total, weight, promised = outcome.earned + rest, outcome.weight, np.abs(rest).mean()
+            total = outcome.earned + rest
+            weight = outcome.weight
+            promised = np.abs(rest).mean()
             history.append(now := _Means(total.mean(), weight.mean(), promised))
-            spent, elapsed = (
-                call * STEPS_PER_CALL >= MOST_STEPS,
-                outcome.state.t.max() / self.tempo.time_scale,
-            )
+            spent = call * STEPS_PER_CALL >= MOST_STEPS
+            elapsed = outcome.state.t.max() / self.tempo.time_scale
             ceased = not rate and call * np.abs(outcome.earned - before).mean() < 0.1 * REMAINDER * spread
             if weight.max() < 1e-9:
                 return outcome
@@ -86,7 +89,8 @@ class Trial:
             if model.traits.timed and not spent:
                 continue
             # No path ever pays a value that outgrows the discount, or one that is left when payments have ceased.
-            halfway, is_bubble = history[call // 2], promised > BUBBLE * (history[0].promised + spread)
+            halfway = history[call // 2]
+            is_bubble = promised > BUBBLE * (history[0].promised + spread)
             stuck = (
                 not model.traits.random
                 and now.weight == halfway.weight
@@ -95,9 +99,7 @@ class Trial:
             )
             if is_bubble or spent or stuck or (ceased and model.traits.endless and elapsed > LULL):
                 return outcome
-            if promised <= REMAINDER * spread and (
-                now.weight < REMAINDER or (ceased and not model.traits.endless)
-            ):
+            if promised <= REMAINDER * spread and (now.weight < REMAINDER or (ceased and not model.traits.endless)):
                 break
             if (
                 elapsed > self.settled
@@ -120,24 +122,18 @@ class Trial:
         return np.asarray(self._probe(self.model, self.tempo, starts, paths, key))
 
 
-def _follow(
-    found: Any, model: Model, tempo: Tempo, outcome: Outcome, key: Array, call: Array
-) -> tuple[Outcome, Array]:
+def _follow(found: Any, model: Model, tempo: Tempo, outcome: Outcome, key: Array, call: Array) -> tuple[Outcome, Array]:
     """A block of steps, and what the value says is left after it."""
 
     def one_step(k: Array, outcome: Outcome) -> Outcome:
-        (state, earned, turnover, weight, _), step_key = (
-            outcome,
-            jax.random.fold_in(key, call * STEPS_PER_CALL + k),
-        )
+        state, earned, turnover, weight, _ = outcome
+        step_key = jax.random.fold_in(key, call * STEPS_PER_CALL + k)
         _, moved, control_variate, *_ = advance(model, found, found.control, state, tempo, step_key)
 
         def paid(gain: Array, control_variate: Array) -> tuple[Array, Array]:
             return earned + weight * gain, turnover + weight * jnp.abs(gain + control_variate)
 
-        end, gains = select(
-            has_failed(moved.event), (state, (0, 0)), (moved.state, (moved.reward, control_variate))
-        )
+        end, gains = select(has_failed(moved.event), (state, (0, 0)), (moved.state, (moved.reward, control_variate)))
         after = Outcome(end, *paid(*gains), weight * moved.onward, moved.event)
         if model.traits.stopping:
             stopped = Outcome(state, *paid(_stop_payoff(model, state), 0), 0.0, Event.STOP.value)

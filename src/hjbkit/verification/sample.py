@@ -27,12 +27,11 @@ class Sample(NamedTuple):
     def of(cls, model: Model, found: Any) -> Sample:
         regimes = np.random.default_rng(0).permutation(STATES) % model.space.regimes
         state = State.of(model.space.sample(STATES), 0.0, regimes)
-        value, count = found.value(state), GROUP if model.traits.random else 4 * GROUP
+        value = found.value(state)
+        count = GROUP if model.traits.random else 4 * GROUP
         free = ~in_region(model, state, "obstacle")
         for lane in np.flatnonzero(~(value < np.inf) & free)[:1]:
-            raise ProblemError(
-                f"The value is {float(model.sign) * value[lane]} at {describe(model, state, lane)}."
-            )
+            raise ProblemError(f"The value is {float(model.sign) * value[lane]} at {describe(model, state, lane)}.")
         finite, doomed = (np.flatnonzero(free & part) for part in (value > -np.inf, value == -np.inf))
         if not finite.size:
             raise ProblemError("The value is infinite all over the window, so there is nothing to verify.")
@@ -49,12 +48,8 @@ class Sample(NamedTuple):
         """No more than the payments explain. A false spike must not hide the gaps behind the range that it adds."""
         lumps = tabulate(trial.model, ["exit", "stop", "final"], self.starts).values()
         sums = np.hstack([*lumps, outcome.turnover.ravel()])
-        largest = (
-            np.abs(sums[np.isfinite(sums)]).max() + scales(trial.model).payoff_size * trial.tempo.time_scale
-        )
-        earned = max(
-            2 * np.ptp(outcome.earned.mean(axis=1)), 1.5 * np.ptp(np.quantile(self.value, [0.03, 0.97]))
-        )
+        largest = np.abs(sums[np.isfinite(sums)]).max() + scales(trial.model).payoff_size * trial.tempo.time_scale
+        earned = max(2 * np.ptp(outcome.earned.mean(axis=1)), 1.5 * np.ptp(np.quantile(self.value, [0.03, 0.97])))
         return min(self.spread, _at_least_flat(earned, np.median(self.value)), 4 * largest or np.inf)
 
 

@@ -19,7 +19,8 @@ from hjbkit.verification.earnings import GROUP, Outcome, Trial, time_scale_of
 from hjbkit.verification.sample import Sample
 
 TOLERANCE = 0.05
-PATHS, MOST_BATCHES = 4, 16
+PATHS = 4
+MOST_BATCHES = 16
 
 
 @dataclass(frozen=True)
@@ -67,29 +68,32 @@ def verify(solution: Solution, *, tol: float = TOLERANCE, seed: int = 0) -> Verd
             f"`verify` takes a Solution, not a {type(solution).__name__}. Wrap a function of your own with "
             "hk.Solution.from_function(problem, value)."
         )
-    model, tol, seed = (
-        solution.require_problem("verify").model,
-        as_positive("`tol`", tol),
-        as_count("`seed`", seed, 0),
-    )
-    model, found = with_fastest_search(model), solution.representation
+    model = solution.require_problem("verify").model
+    tol = as_positive("`tol`", tol)
+    seed = as_count("`seed`", seed, 0)
+    model = with_fastest_search(model)
+    found = solution.representation
     return judge(Trial(model, found, time_scale_of(model, found)), solution.evaluated, tol, seed)
 
 
 def rehearse(trial: Trial, evaluated: bool) -> None:
     """Compile what `judge` will need."""
-    (starts, _, spread, *_), key = Sample.of(trial.model, trial.found), jax.random.key(0)
+    starts, _, spread, *_ = Sample.of(trial.model, trial.found)
+    key = jax.random.key(0)
     trial.earn(_batches_of(trial.model, starts)[0], spread, key, hopeless=np.inf)
     if not evaluated:
         trial.probe(starts, key)
 
 
 def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
-    model, key = trial.model, jax.random.key(seed)
+    model = trial.model
+    key = jax.random.key(seed)
     starts, value, spread, doomed, doomed_share = sample = Sample.of(model, trial.found)
     outcome = _earnings(trial, starts, value, spread, key)
-    failed, spread = has_failed(outcome.event).any(axis=1), sample.credible_spread(trial, outcome)
-    shortfall, noise = value - outcome.earned.mean(axis=1), _standard_error(outcome.earned)
+    failed = has_failed(outcome.event).any(axis=1)
+    spread = sample.credible_spread(trial, outcome)
+    shortfall = value - outcome.earned.mean(axis=1)
+    noise = _standard_error(outcome.earned)
     # Sampling noise widens every gap. It is taken out, but never trusted to explain more than half.
     trust = np.sqrt(max(0.25, 1 - np.mean(noise**2) / (np.mean(shortfall**2) + 1e-300)))
     # One wild path, as heavy tails bring, must not fail a solution.
@@ -98,16 +102,14 @@ def judge(trial: Trial, evaluated: bool, tol: float, seed: int) -> Verdict:
     unearned[failed] = spread
     beaten = np.zeros_like(value) if evaluated else (_best_other_plan(trial, starts, key) - value).clip(0)
     gaps = np.maximum(unearned, beaten)
-    worst, gap, saved_share = int(gaps.argmax()), float(gaps.mean() / spread), 0.0
-    explanation = _explain(
-        model, starts, outcome, value, beaten[worst] * (beaten[worst] > unearned[worst]), worst
-    )
+    worst = int(gaps.argmax())
+    gap = float(gaps.mean() / spread)
+    saved_share = 0.0
+    explanation = _explain(model, starts, outcome, value, beaten[worst] * (beaten[worst] > unearned[worst]), worst)
     if doomed_share and not evaluated:
         saved_share = float(doomed_share * np.mean(_best_other_plan(trial, doomed, key) > -np.inf))
         if saved_share > gap:
-            explanation = (
-                f"on {saved_share:.0%} of the window the value is infinite, though some plan is feasible"
-            )
+            explanation = f"on {saved_share:.0%} of the window the value is infinite, though some plan is feasible"
     gap += saved_share
     lasting = (outcome.weight == 1) & (outcome.state.t > 2 * trial.settled * trial.tempo.time_scale)
     return Verdict(
@@ -147,13 +149,10 @@ def _earnings(trial: Trial, starts: State, value: np.ndarray, spread: float, key
         numbers = range(len(batches), max(2, 2 * len(batches)))
         batches += on_all_cores(lambda k: trial.earn(groups[0], spread, jax.random.fold_in(key, k)), numbers)
         outcome = jax.tree.map(
-            lambda *parts: np.concatenate([p.reshape(*p.shape[:-1], -1, PATHS) for p in parts], axis=-1),
-            *batches,
+            lambda *parts: np.concatenate([p.reshape(*p.shape[:-1], -1, PATHS) for p in parts], axis=-1), *batches
         )
-        noise, gap = (
-            _standard_error(outcome.earned).mean(),
-            np.abs(value - outcome.earned.mean(axis=1)).mean(),
-        )
+        noise = _standard_error(outcome.earned).mean()
+        gap = np.abs(value - outcome.earned.mean(axis=1)).mean()
         if len(batches) >= MOST_BATCHES or not noise > max(0.7 * gap, 0.005 * spread):
             return outcome
 
@@ -168,10 +167,9 @@ def _standard_error(samples: np.ndarray) -> np.ndarray:
     return samples.std(axis=-1) / np.sqrt(max(samples.shape[-1] - 1, 1))
 
 
-def _explain(
-    model: Model, starts: State, outcome: Outcome, value: np.ndarray, beaten: float, lane: int
-) -> str:
-    sign, events = float(model.sign), outcome.event[lane]
+def _explain(model: Model, starts: State, outcome: Outcome, value: np.ndarray, beaten: float, lane: int) -> str:
+    sign = float(model.sign)
+    events = outcome.event[lane]
     where = describe(model, starts, lane) if model.space.dim <= 6 else "the state `.worst`"
     if has_failed(events).any():
         path = has_failed(events).argmax()

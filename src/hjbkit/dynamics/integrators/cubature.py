@@ -13,16 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hjbkit.dynamics.chance import switch_chances
-from hjbkit.dynamics.events import (
-    Arc,
-    Event,
-    Margins,
-    Transition,
-    at_horizon,
-    conclude,
-    first_event,
-    margins,
-)
+from hjbkit.dynamics.events import Arc, Event, Margins, Transition, at_horizon, conclude, first_event, margins
 from hjbkit.dynamics.integrators.runge_kutta import flow
 from hjbkit.model.model import Model
 from hjbkit.model.space import State
@@ -56,22 +47,17 @@ def cubature(noises: int) -> tuple[np.ndarray, np.ndarray]:
     """Points (count, noises) and weights with the first five moments of up to three standard normal numbers."""
     if not noises:
         return np.zeros((1, 0)), np.ones(1)
-    angles, golden = np.pi / 3 * np.arange(6) + np.pi / 12, (1 + np.sqrt(5)) / 2
+    angles = np.pi / 3 * np.arange(6) + np.pi / 12
+    golden = (1 + np.sqrt(5)) / 2
     corners = [np.roll([0, a, b], k) for a, b, k in itertools.product((-1, 1), (-golden, golden), range(3))]
-    ways = [np.array([[-1.0], [1.0]]), np.column_stack([np.cos(angles), np.sin(angles)]), np.array(corners)][
-        noises - 1
-    ]
+    ways = [np.array([[-1.0], [1.0]]), np.column_stack([np.cos(angles), np.sin(angles)]), np.array(corners)][noises - 1]
     ways *= np.sqrt(noises + 2) / np.linalg.norm(ways[0])
     centre = 2 / (noises + 2)
-    return np.vstack([np.zeros(noises), ways]), np.append(
-        centre, np.full(len(ways), (1 - centre) / len(ways))
-    )
+    return np.vstack([np.zeros(noises), ways]), np.append(centre, np.full(len(ways), (1 - centre) / len(ways)))
 
 
 @functools.partial(compiled, static_argnums=1)
-def branch(
-    model: Model, noises: tuple[int, ...], stepping: Stepping, state: State, widths: States
-) -> Transition:
+def branch(model: Model, noises: tuple[int, ...], stepping: Stepping, state: State, widths: States) -> Transition:
     """The last two axes of each field are (branches, lanes). A random exit payoff is left for the caller to draw.
 
     `noises` are the Brownian motions that matter, and `widths` the lengths that count as large.
@@ -90,9 +76,7 @@ def branch(
 
     if model.traits.can_exit or model.traits.stop_rule:
         tried, nearest = jax.lax.scan(lambda dt, _: attempt(dt), dt, length=3)[1]
-        branches = _settled(
-            jax.tree.map(lambda field: field[-1], tried), state, nearest[0] < AT_ONCE, tried.event[0]
-        )
+        branches = _settled(jax.tree.map(lambda field: field[-1], tried), state, nearest[0] < AT_ONCE, tried.event[0])
     else:
         branches = _unbounded(model, noises, state, u, dt)
 
@@ -108,7 +92,9 @@ def branch(
 
 def _unbounded(model: Model, noises: tuple[int, ...], state: State, u: Controls, dt: Reals) -> _Branches:
     """As if the process never ended."""
-    space, regimes, (points, weights) = model.space, model.space.regimes, cubature(len(noises))
+    space = model.space
+    regimes = model.space.regimes
+    points, weights = cubature(len(noises))
     first = flow(model.at(state), state.y, u, dt / 2).arc
     walled = ~space.faces("exit")
     middle = jnp.clip(first.end, *jnp.where(walled, space.walls, np.array([-np.inf, np.inf])[:, None, None]))
@@ -158,14 +144,8 @@ def _cut_short(model: Model, state: State, branches: _Branches) -> _Branches:
         share = arc.duration
         regime = jnp.where(share > 0, branches.regime.reshape(-1), start.regime)
         now = model.at(State(arc.end, start.t + jnp.minimum(share, 1) * whole.duration, regime))
-        found = {
-            event: level
-            for event, level in margins(now, arc.end).items()
-            if event in (Event.EXIT, Event.TARGET)
-        }
-        return found | (
-            {Event.STOP: jnp.where(now.is_stopped(arc.end), -1.0, 1.0)} if now.traits.stop_rule else {}
-        )
+        found = {event: level for event, level in margins(now, arc.end).items() if event in (Event.EXIT, Event.TARGET)}
+        return found | ({Event.STOP: jnp.where(now.is_stopped(arc.end), -1.0, 1.0)} if now.traits.stop_rule else {})
 
     # The arc's duration stands for its share, which so is known even of a step that takes no time.
     way = whole._replace(duration=jnp.ones_like(whole.duration)).part(start.y, NEARLY)

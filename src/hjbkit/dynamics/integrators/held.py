@@ -10,9 +10,7 @@ from hjbkit.model.model import Model
 from hjbkit.runtime.arrays import Array, Controls, Flags, Reals, States, select
 
 
-def held_step(
-    model: Model, y: States, u: Controls, dt: Reals, stops: Flags, quantile: Reals, key: Array
-) -> Transition:
+def held_step(model: Model, y: States, u: Controls, dt: Reals, stops: Flags, quantile: Reals, key: Array) -> Transition:
     """Over `dt`, or to the first event. `quantile` is that of a random exit payoff."""
     push_key, bridge_key, regime_key = jax.random.split(key, 3)
     event = event_at(model, y)
@@ -22,22 +20,16 @@ def held_step(
     defined = ~jnp.isnan(margin(model.later(arc.duration), arc.end))
     moved = conclude(model, arc, event, model.regime, lambda end, y: end.drawn_exit(y, quantile))
     if model.traits.switching:
-        moved = moved._replace(
-            state=moved.state._replace(regime=next_regime(model, y, u, arc.duration, regime_key))
-        )
+        moved = moved._replace(state=moved.state._replace(regime=next_regime(model, y, u, arc.duration, regime_key)))
     defined &= jnp.isfinite(arc.end).all(axis=0) & jnp.isfinite(u).all(axis=0)
     return moved._replace(event=jnp.where(defined, event, Event.UNDEFINED.value))
 
 
-def _move(
-    model: Model, y: States, u: Controls, dt: Reals, push_key: Array, bridge_key: Array
-) -> tuple[Arc, Array]:
+def _move(model: Model, y: States, u: Controls, dt: Reals, push_key: Array, bridge_key: Array) -> tuple[Arc, Array]:
     noisy = model.traits.noisy
     push = 0.0
     if noisy:
-        push = model.noise_increment(y, u, normal_draws(model, y, push_key)) * jnp.where(
-            dt > 0, jax.lax.rsqrt(dt), 0
-        )
+        push = model.noise_increment(y, u, normal_draws(model, y, push_key)) * jnp.where(dt > 0, jax.lax.rsqrt(dt), 0)
     whole = flow(model, y, u, dt, push)
     time = jnp.where(dt > 0, dt * whole.share_past_event(model, y), 0)
     arc = whole.arc

@@ -83,9 +83,7 @@ def heun_step(
         event = jnp.where(is_blocked(event) & ~pressing & (event_at(model, y) == 0), 0, event)
         arc = arc._replace(end=jnp.where(event == 0, _out_of_obstacle(model, arc.end), arc.end))
 
-    arc = arc._replace(
-        reward=jnp.where(arc.duration > 0, annuity(rate, arc.duration) * (running + change), 0)
-    )
+    arc = arc._replace(reward=jnp.where(arc.duration > 0, annuity(rate, arc.duration) * (running + change), 0))
     moved = conclude(model, arc, at_horizon(model, arc, event), regime, sampled_mean)
     defined = jnp.isfinite(moved.reward) & jnp.isfinite(moved.state.y).all(axis=0)
     moved = moved._replace(event=jnp.where(defined, moved.event, Event.UNDEFINED.value))

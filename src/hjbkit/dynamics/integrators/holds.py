@@ -35,7 +35,9 @@ class HoldSchedule(NamedTuple):
         still shrink to nothing, and the longest hold spans ever more cells.
         """
         widest = max(1.5, np.sqrt(cells) / 3)
-        strides, steps, length = np.ones(MAX_HOLDS), np.zeros(MAX_HOLDS, int), 0.0
+        strides = np.ones(MAX_HOLDS)
+        steps = np.zeros(MAX_HOLDS, int)
+        length = 0.0
         for k in range(MAX_HOLDS):
             leg = max(length, 1)
             steps[k] = min(np.ceil(leg / widest), 12)
@@ -43,9 +45,7 @@ class HoldSchedule(NamedTuple):
             length += strides[k] * steps[k]
             if length >= cells / 4 and k >= 2:
                 break
-        return cls(
-            strides, steps, np.float64(8 * scales.crossing_time / cells), np.float64(scales.running_range)
-        )
+        return cls(strides, steps, np.float64(8 * scales.crossing_time / cells), np.float64(scales.running_range))
 
 
 class Holds(NamedTuple):
@@ -81,9 +81,7 @@ def hold(
         def attempt(state: tuple[_March, Array, Array]) -> tuple[_March, Array, Array]:
             march, taken, attempts = state
             now = is_going(march, taken) & ((attempts <= steps) | (march.arc.duration == 0))
-            march, accepted = _try_step(
-                model, march, u, cell(march.arc.end), stride, schedule.running_range, now
-            )
+            march, accepted = _try_step(model, march, u, cell(march.arc.end), stride, schedule.running_range, now)
             return march, taken + accepted, attempts + 1
 
         def unfinished(state: tuple[_March, Array, Array]) -> Array:
@@ -118,7 +116,8 @@ def _try_step(
     model: Model, march: _March, u: Controls, cell: States, stride: Array, running_range: Array, going: Array
 ) -> tuple[_March, Array]:
     """One step of about `stride` cells, if it proves accurate; else the next try is shorter."""
-    space, barrier = model.space, jax.lax.optimization_barrier
+    space = model.space
+    barrier = jax.lax.optimization_barrier
     dt = jnp.minimum(stride / _longest(march.velocity / cell), march.dt_limit)
     dt = barrier(jnp.minimum(dt, 1 / model.discount_rate))
     step = barrier(flow(model, march.arc.end, u, dt))
@@ -128,9 +127,7 @@ def _try_step(
     roughness = jnp.maximum(_longest(step.roughness / cell), jnp.where(jump > 0, 0.25 * jump * length, 0))
     excess = jnp.maximum(roughness / ROUGHNESS, (length / (2 * stride)) ** 3)
     accurate = going & (excess <= 1) & ~jnp.isnan(arc.reward)
-    excess, accurate, event_within = barrier(
-        (excess, accurate, dt * step.share_past_event(model, march.arc.end))
-    )
+    excess, accurate, event_within = barrier((excess, accurate, dt * step.share_past_event(model, march.arc.end)))
 
     edge_face = march.edge_face
     for side, axis, _ in np.argwhere(space.faces("open")):

@@ -63,15 +63,11 @@ def flow(model: Model, y: States, u: Controls, dt: Reals, push: States = 0.0) ->
     mean = (r1 + 2 * halfway * (r2 + r3) + even**2 * r4) / (1 + 4 * even + even**2)
     end = y + dt / 6 * (v1 + 2 * v2 + 2 * v3 + v4)
     arc = Arc(end, dt, jnp.where(dt > 0, annuity(rate, dt) * mean, 0), rate * dt)
-    return Flow(
-        arc, dt / 2 * (v1 - v4), v4, dt * jnp.abs(v1 - v2 - v3 + v4), jnp.abs(r1 - r2 - r3 + r4), jnp.abs(r2)
-    )
+    return Flow(arc, dt / 2 * (v1 - v4), v4, dt * jnp.abs(v1 - v2 - v3 + v4), jnp.abs(r1 - r2 - r3 + r4), jnp.abs(r2))
 
 
 def flow_to_event(
     model: Model, y: States, u: Controls, time: Reals, precision: float, push: States = 0.0
 ) -> tuple[Arc, Array]:
     """The arc to the first event within `time`, and that event. Lanes with no time stay where they are."""
-    return locate(
-        y, lambda share: flow(model, y, u, share * time, push).arc, along(model), 1.0 * (time > 0), precision
-    )
+    return locate(y, lambda share: flow(model, y, u, share * time, push).arc, along(model), 1.0 * (time > 0), precision)

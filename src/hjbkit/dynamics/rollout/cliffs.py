@@ -19,9 +19,7 @@ from hjbkit.runtime.arrays import Array, Controls, Reals, first_largest
 SHARES = np.linspace(0, 1, 9)
 
 
-def clear_of_cliffs(
-    model: Model, value: Callable[[State], Array], state: State, greedy: Controls, dt: Reals
-) -> Array:
+def clear_of_cliffs(model: Model, value: Callable[[State], Array], state: State, greedy: Controls, dt: Reals) -> Array:
     """`greedy`, unless a cliff lies within `dt` and another control is clearly better to hold."""
     smooth = model.traits.noisy or not model.functions.running.uses
     if smooth or not model.traits.steered or model.controls.size > FEW_CONTROLS:

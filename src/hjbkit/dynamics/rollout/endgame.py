@@ -27,13 +27,7 @@ def has_endgame(model: Model) -> bool:
 
 
 def with_endgame(
-    model: Model,
-    state: State,
-    greedy: Controls,
-    value: Reals,
-    reach: Array,
-    time_scale: Array,
-    value_scale: Array,
+    model: Model, state: State, greedy: Controls, value: Reals, reach: Array, time_scale: Array, value_scale: Array
 ) -> Controls:
     """The control that ends the process best if it is held for the time `reach`, where that matches the value."""
     model = model.at(state)
@@ -51,9 +45,7 @@ def with_endgame(
     time = reach * flow(tiled, starts.y, u, reach).share_past_event(tiled, starts.y)
 
     def decide() -> Controls:
-        ending = conclude(
-            tiled, *flow_to_event(tiled, starts.y, u, time, precision=1e-3), starts.regime, sampled_mean
-        )
+        ending = conclude(tiled, *flow_to_event(tiled, starts.y, u, time, precision=1e-3), starts.regime, sampled_mean)
         worth = jnp.where(has_exited(ending.event) & ~jnp.isnan(ending.reward), ending.reward, -jnp.inf)
         worth = worth.reshape(count, -1)
         best = first_largest(worth)

@@ -22,12 +22,14 @@ SHARES = np.array([0.025, 0.075, 0.15, 0.25])
 
 def rival_controls(model: Model, guide: Guide, state: State, time_scale: Array, key: Array) -> Array:
     """Controls worth holding, (count, m, lanes)."""
-    model, y = model.at(state), state.y
+    model = model.at(state)
+    y = state.y
     if not model.traits.continuous_controls:
         trials = model.trials(y)
         return trials if len(trials) <= MOST_CHOICES else jax.random.permutation(key, trials)[:MOST_CHOICES]
     # Each is best for a value of the same steepness that rises in another direction.
-    width, slope = model.space.width, guide.gradient(state)
+    width = model.space.width
+    slope = guide.gradient(state)
     axis = jnp.eye(len(y))[:, jax.random.randint(key, state.t.shape, 0, len(y))]
     nearest_end = -jax.grad(lambda y: margin(model, y, (Event.EXIT, Event.TARGET)).sum())(y) * width
     ways = jnp.stack([slope * width, axis, -axis, jnp.nan_to_num(nearest_end)])
@@ -35,14 +37,11 @@ def rival_controls(model: Model, guide: Guide, state: State, time_scale: Array, 
     slopes = steepness * ways / (jnp.linalg.norm(ways, axis=1, keepdims=True) + 1e-300) / width
     constraint = constraint_at(model, y, time_scale)
     return jax.lax.map(
-        lambda p: best_control(model, y, ValueDerivatives(jnp.stack([p, p]), None, None), constraint).control,
-        slopes,
+        lambda p: best_control(model, y, ValueDerivatives(jnp.stack([p, p]), None, None), constraint).control, slopes
     )
 
 
-def probe_returns(
-    model: Model, guide: Guide, state: State, u: Controls, time_scale: Array, key: Array
-) -> Array:
+def probe_returns(model: Model, guide: Guide, state: State, u: Controls, time_scale: Array, key: Array) -> Array:
     """The return of holding `u` to the end of each stage, (stages, lanes).
 
     It errs on the low side, since the best probe counts. One that leaves the window is worth -inf, as the
@@ -59,9 +58,7 @@ def probe_returns(
             at, earned, weight = carry
             leg = advance(model, guide, steer, at, Tempo(time_scale, share), jax.random.fold_in(key, k))
             moved = leg.transition
-            gain = jnp.where(
-                has_failed(moved.event), -jnp.inf, weight * (moved.reward - leg.step.reward_error)
-            )
+            gain = jnp.where(has_failed(moved.event), -jnp.inf, weight * (moved.reward - leg.step.reward_error))
             return select(weight > 0, (moved.state, earned + gain, weight * moved.onward), carry)
 
         at, earned, weight = carry = jax.lax.fori_loop(0, STEPS, one_step, carry)

@@ -22,7 +22,8 @@ PLAIN = sorted({mantissa << shift for mantissa in range(1, 16) for shift in rang
 def refine_to(sequence: MeshSequence, cells: np.ndarray) -> None:
     """Solve on the given cells, by way of coarser levels that find the padding and the order."""
     sequence.require_memory(TensorMesh(sequence.padding.space, cells, np.zeros((2, *cells.shape), int)))
-    k, rungs = sequence.space.dim - 1, [cells]
+    k = sequence.space.dim - 1
+    rungs = [cells]
     while rungs[-1].max() > 2 and (len(rungs) < 3 or rungs[-1].max() > 1.5 * sequence.scheme.first_cells[k]):
         coarser = np.round(rungs[-1] / FIRST_RATIO[k]).astype(int)
         rungs.append(np.maximum(coarser - _stagger(sequence, coarser, rungs[-1]), 2))
@@ -35,7 +36,8 @@ def refine_to(sequence: MeshSequence, cells: np.ndarray) -> None:
 
 def refine_until_accurate(sequence: MeshSequence, insist: bool) -> None:
     """Go on until the tolerance is met, or a few seconds' effort is used up, or if `insist` far more."""
-    scheme, dim = sequence.scheme, sequence.space.dim
+    scheme = sequence.scheme
+    dim = sequence.space.dim
 
     def budget(effort: float) -> Callable[[TensorMesh], float]:
         def used(mesh: TensorMesh) -> float:
@@ -44,7 +46,8 @@ def refine_until_accurate(sequence: MeshSequence, insist: bool) -> None:
 
         return used
 
-    usual, granted = budget(1), budget(MOST_EFFORT if insist else 1)
+    usual = budget(1)
+    granted = budget(MOST_EFFORT if insist else 1)
     thorough = scheme.thorough_cells[dim - 1]
 
     def solve(cells: CellCounts, _: object) -> ErrorEstimate:
@@ -81,11 +84,7 @@ def _wanted_cells(sequence: MeshSequence, cells: int, thorough: int) -> float:
         return math.inf
     if cells >= thorough and all(level.values.max() == -np.inf for level in sequence.levels[-3:]):
         return 0
-    if (
-        cells >= thorough
-        and sequence.tail
-        and sequence.tail > max(sequence.tolerance, 3 * found.discretisation)
-    ):
+    if cells >= thorough and sequence.tail and sequence.tail > max(sequence.tolerance, 3 * found.discretisation):
         return 0
     shortfall = max(found.error, found.undecided / 5) / sequence.tolerance
     return cells * (1.2 * shortfall) ** (1 / max(found.order, 0.75)) if shortfall > 1 else 0

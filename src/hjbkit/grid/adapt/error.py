@@ -36,7 +36,8 @@ class ErrorEstimate:
 def estimate(model: Model, levels: list[Level], highest_order: float) -> ErrorEstimate:
     if len(levels) < 2:
         return ErrorEstimate()
-    edge, mesh = levels[-1].edge, levels[-1].mesh
+    edge = levels[-1].edge
+    mesh = levels[-1].mesh
     state = mesh.space.in_all_regimes(mesh.space.sample(int(np.clip(mesh.size // 4, 512, 2**15))))
     if model.traits.obstacle:
         state = state.take(tabulate(model, ["obstacle"], state)["obstacle"] > 0)
@@ -47,29 +48,20 @@ def estimate(model: Model, levels: list[Level], highest_order: float) -> ErrorEs
         return ErrorEstimate(undecided=undecided / max(len(finite), 1))
 
     gaps = np.array(
-        [
-            distance(values, finest, 0).sum() / max(np.sum(finite & (values > -np.inf)), 1)
-            for values in coarser
-        ]
+        [distance(values, finest, 0).sum() / max(np.sum(finite & (values > -np.inf)), 1) for values in coarser]
     )
     size = np.abs(finest[finite] + float(model.origin)).max()
     spread = np.ptp(finest[finite])
-    is_flat = spread <= FLAT * size or (
-        spread <= 1e-6 * size and spread < 10 * gaps[-1]
-    )  # it may all be error
+    is_flat = spread <= FLAT * size or (spread <= 1e-6 * size and spread < 10 * gaps[-1])  # it may all be error
     scale = float(size or 1.0 if is_flat else spread)
     coarseness = np.array([mesh.cells.mean() / level.mesh.cells.mean() for level in levels[-4:-1]])
     error, order = _extrapolate(gaps / scale + 1e-14, coarseness, highest_order, mesh.space.dim)
     error = max(error, levels[-1].iteration_error)
-    truncation = (
-        interpolate(mesh, edge.truncation_error, state.y, state.regime)[finite].mean() / scale if edge else 0
-    )
+    truncation = interpolate(mesh, edge.truncation_error, state.y, state.regime)[finite].mean() / scale if edge else 0
     return ErrorEstimate(error, float(truncation), float(undecided / len(finite)), order, scale)
 
 
-def _extrapolate(
-    gaps: np.ndarray, coarseness: np.ndarray, highest_order: float, dim: int
-) -> tuple[float, float]:
+def _extrapolate(gaps: np.ndarray, coarseness: np.ndarray, highest_order: float, dim: int) -> tuple[float, float]:
     """The error and the order."""
     order, implied = fitted_order(gaps, coarseness, np.arange(LOWEST_ORDER, highest_order + 0.01, 0.05))
     # Orders fall as the smooth part of the error dies out, so a high one is only half believed.
@@ -82,10 +74,12 @@ def _extrapolate(
 
 def node_errors(levels: list[Level], found: ErrorEstimate) -> np.ndarray:
     """The estimate, spread over the nodes and times as the last change is."""
-    level, mesh = levels[-1], levels[-1].mesh
+    level = levels[-1]
+    mesh = levels[-1].mesh
     if not np.isfinite(found.error):
         return np.full(len(level.values), np.inf)
-    coarser, slices = levels[-2], len(level.times)
+    coarser = levels[-2]
+    slices = len(level.times)
     if coarser.high_order and slices == 1:
         before = coarser.guess_for(mesh)
     else:

@@ -16,9 +16,7 @@ SAFETY = 1.2
 
 
 def refine[L](
-    solve: Callable[[CellCounts, L | None], L],
-    cells: CellCounts,
-    finer: Callable[[CellCounts, L], CellCounts | None],
+    solve: Callable[[CellCounts, L | None], L], cells: CellCounts, finer: Callable[[CellCounts, L], CellCounts | None]
 ) -> L:
     """Solve on `cells`, and then on what `finer` asks for, each time from the last result, until it is content."""
     result = None

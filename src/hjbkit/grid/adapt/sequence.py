@@ -29,7 +29,9 @@ MOST_NODES = 2**26
 
 class MeshSequence:
     def __init__(self, scheme: Scheme, tolerance: float, memory: float, placement: Placement) -> None:
-        self.scheme, self.tolerance, self.memory = scheme, tolerance, memory
+        self.scheme = scheme
+        self.tolerance = tolerance
+        self.memory = memory
         self.space = scheme.model.space
         self.padding = Padding.survey(self.space, scheme.least_padding, placement=placement)
         self.closure = Closure(*np.zeros((2, 2, self.space.dim, 1), bool))
@@ -68,13 +70,7 @@ class MeshSequence:
             self.tail = self._tail_past_limit(level, exhausted)
         self.levels.append(level)
         self.found = replace(found, truncation=max(found.truncation, self.tail or 0))
-        if (
-            (edge := level.edge)
-            and settled
-            and edge.occupation.any()
-            and self.tail is None
-            and not self.misses_target
-        ):
+        if (edge := level.edge) and settled and edge.occupation.any() and self.tail is None and not self.misses_target:
             # Where the grid does far better than it was asked to, the edge should not spoil that.
             negligible = np.clip(found.discretisation / 10, aim / 100, aim) / 50
             self.padding = self.padding.trimmed(level.mesh, edge.occupation, negligible)
@@ -110,14 +106,14 @@ class MeshSequence:
         log.info("%s nodes: estimated error %.1e", f"{level.mesh.size:,}", found.error)
         return level, found
 
-    def _widen(
-        self, cells: np.ndarray, used: Callable[[TensorMesh], float]
-    ) -> tuple[Level, ErrorEstimate, bool]:
+    def _widen(self, cells: np.ndarray, used: Callable[[TensorMesh], float]) -> tuple[Level, ErrorEstimate, bool]:
         """Solve, wider again and again while the edge spoils the level. False if widening had to be undone."""
-        narrow, narrow_scale = self.padding, 0.0
+        narrow = self.padding
+        narrow_scale = 0.0
         while True:
             level, found = self._solve(cells)
-            edge, scale = level.edge, _scale(level)
+            edge = level.edge
+            scale = _scale(level)
             narrow_scale = narrow_scale or scale
             if edge is None or edge.gap <= max(self._aim / 5, min(found.discretisation / 3, 0.01)):
                 return level, found, True
@@ -142,7 +138,8 @@ class MeshSequence:
             self.closure = replace(self.closure, trusted=self.closure.trusted | faces)
             return True
         # Real growth looks the same on two levels, and a coarse grid's smearing does not.
-        repeated, self._blown_up_to = 1 / 3 < self._blown_up_to / scale < 3, scale
+        repeated = 1 / 3 < self._blown_up_to / scale < 3
+        self._blown_up_to = scale
         if edge.gap < LARGE_GAP or not repeated:
             return False
         if edge.value > 0:
@@ -156,12 +153,12 @@ class MeshSequence:
 
         Few paths may meet the edge only because they shun it, or far more may be at stake there than it seems.
         """
-        first, small, cells = self.padding, self._aim / 3, level.mesh.cells
+        first = self.padding
+        small = self._aim / 3
+        cells = level.mesh.cells
         trimmed = first.trimmed(level.mesh, edge.occupation, self._aim / 50)
         level, _ = self._change(scheme, level, first)
-        _, change = self._change(
-            scheme, level, replace(first, share=np.minimum(trimmed.share, 0.9 * first.share))
-        )
+        _, change = self._change(scheme, level, replace(first, share=np.minimum(trimmed.share, 0.9 * first.share)))
         if change <= small:
             return
         while not np.array_equal((wider := self.padding.grown(first.share > 0)).share, self.padding.share):
@@ -170,7 +167,8 @@ class MeshSequence:
             found, change = self._change(scheme, level, wider)
             if change <= small:
                 break
-            self.padding, level = wider, found
+            self.padding = wider
+            level = found
         if self.padding is not first or self._change(scheme, level, trimmed)[1] > small:
             self.tail = change
 
@@ -183,9 +181,7 @@ class MeshSequence:
     def _change(self, scheme: Scheme, level: Level, padding: Padding) -> tuple[Level, float]:
         """The same level with another padding, and how much that moves the window's values."""
         _, other = padding.attempt(
-            self.model,
-            level.mesh.cells,
-            lambda mesh: scheme.solve(mesh, level, self._aim, self.closure),
+            self.model, level.mesh.cells, lambda mesh: scheme.solve(mesh, level, self._aim, self.closure)
         )
         new, old = (each.mesh.in_window(each.at_start.values) for each in (other, level))
         return other, float(distance(new, old, 0).mean()) / _scale(other)

@@ -36,9 +36,7 @@ class Padding:
     placement: Placement | None
 
     @classmethod
-    def survey(
-        cls, space: Space, least: int, bend: Array = BEND, placement: Placement | None = None
-    ) -> Padding:
+    def survey(cls, space: Space, least: int, bend: Array = BEND, placement: Placement | None = None) -> Padding:
         # Past a log axis, reach is limited to factors of 1e5 at first and 1e30 at most.
         reach = np.where(space.logs, np.array([[12.0], [70.0]]), np.inf)[..., None]
         first, limit = bend * np.arcsinh(reach / (bend * space.width))[:, None]
@@ -59,13 +57,12 @@ class Padding:
         return TensorMesh(self.space, cells, counts.astype(int), self.bend)
 
     def grown(self, faces: np.ndarray) -> Padding:
-        return replace(
-            self, share=np.where(faces, np.minimum(1.5 * self.share + 0.1, self.limit), self.share)
-        )
+        return replace(self, share=np.where(faces, np.minimum(1.5 * self.share + 0.1, self.limit), self.share))
 
     def trimmed(self, mesh: TensorMesh, occupation: np.ndarray, negligible: float) -> Padding:
         """Without the outer layers whose visits are negligible."""
-        occupation, needed = mesh.layers(occupation).sum(axis=0), np.zeros_like(self.share)
+        occupation = mesh.layers(occupation).sum(axis=0)
+        needed = np.zeros_like(self.share)
         for axis in range(occupation.ndim):
             layers = np.moveaxis(occupation, axis, 0).reshape(mesh.shape[axis], -1).sum(axis=1)
             for side, inwards in enumerate((layers, layers[::-1])):
@@ -73,15 +70,11 @@ class Padding:
         # Paths swing further out than the nodes at which their holds end.
         return replace(self, share=np.minimum(1.15 * needed / mesh.cells, self.share))
 
-    def attempt[T](
-        self, model: Model, cells: np.ndarray, work: Callable[[TensorMesh], T]
-    ) -> tuple[Padding, T]:
+    def attempt[T](self, model: Model, cells: np.ndarray, work: Callable[[TensorMesh], T]) -> tuple[Padding, T]:
         """Do `work` on the mesh, pulled in as far as it takes for the model to be defined on it."""
         padding = self
         while True:
-            mesh = replace(
-                padding.mesh(cells), grading=self.placement.grading(cells) if self.placement else None
-            )
+            mesh = replace(padding.mesh(cells), grading=self.placement.grading(cells) if self.placement else None)
             try:
                 return padding, work(mesh)
             except Undefined as undefined:
@@ -109,10 +102,9 @@ class Padding:
         offset = (mesh.position(states.y) - mesh.padding[0]) / mesh.cells
         depths = np.where(self.space.faces("open"), np.stack([-offset, offset - 1]), 0).clip(min=0)
         require_defined(model, states.take(np.flatnonzero(depths.max(axis=(0, 1)) <= 1e-12)[:4096]))
-        limit, faults = self.limit.copy(), dict(self.faults)
-        while (
-            left := np.flatnonzero((depths <= limit + 1e-9).all(axis=(0, 1)) & depths.any(axis=(0, 1)))
-        ).size:
+        limit = self.limit.copy()
+        faults = dict(self.faults)
+        while (left := np.flatnonzero((depths <= limit + 1e-9).all(axis=(0, 1)) & depths.any(axis=(0, 1)))).size:
             nearest = left[depths[..., left].sum(axis=(0, 1)).argmin()]
             side, axis = map(int, np.unravel_index(depths[..., nearest].argmax(), limit.shape[:2]))
             limit[side, axis] = max(depths[side, axis, nearest] - 1e-8, 0)

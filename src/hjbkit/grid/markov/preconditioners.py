@@ -56,9 +56,7 @@ def substitute(
 
 def dominant_lu(matrix: sparse.csr_array, pivoting: float) -> Any:
     """A diagonally dominant matrix needs hardly any pivoting, which would spoil the fill-reducing order."""
-    return linalg.splu(
-        matrix.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=pivoting, options={"SymmetricMode": True}
-    )
+    return linalg.splu(matrix.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=pivoting, options={"SymmetricMode": True})
 
 
 class KeptFactors:

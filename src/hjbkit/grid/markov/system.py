@@ -90,9 +90,7 @@ class PolicySystem:
             return dominant_lu(self.matrix, pivoting=0)
         return linalg.splu(self.matrix.tocsc())
 
-    def _solve(
-        self, matrix: Any, trans: str, right: np.ndarray, tolerance: float, sizes: Array
-    ) -> LinearSolution:
+    def _solve(self, matrix: Any, trans: str, right: np.ndarray, tolerance: float, sizes: Array) -> LinearSolution:
         raise_if_cancelled()
         if not right.any() or (matrix.nnz == len(right) and (matrix.diagonal() == 1).all()):
             return LinearSolution(right.copy(), True)

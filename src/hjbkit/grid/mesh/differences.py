@@ -21,9 +21,7 @@ def slopes(mesh: TensorMesh, table: np.ndarray) -> ByAxis:
         bend_before, bend_after = np.nan_to_num(mesh.neighbours(2 * (forth - back) / (before + after), axis))
         one_sided = np.where(np.isnan(back), forth - after * bend_after / 2, back + before * bend_before / 2)
         central = (after * back + before * forth) / (before + after)
-        found.append(
-            (np.where(np.isnan(central), one_sided, central).reshape(-1, mesh.size) / cell).reshape(-1)
-        )
+        found.append((np.where(np.isnan(central), one_sided, central).reshape(-1, mesh.size) / cell).reshape(-1))
     return np.nan_to_num(found, nan=-np.inf)
 
 

@@ -37,9 +37,7 @@ class Grading:
         if longest == 2:
             return None
         length = 2 ** (max(longest, knots) - 1).bit_length()
-        return cls(
-            *np.stack([np.pad(row, [(0, 0), (0, length - row.shape[1])], "edge") for row in rows], axis=1)
-        )
+        return cls(*np.stack([np.pad(row, [(0, 0), (0, length - row.shape[1])], "edge") for row in rows], axis=1))
 
     def place(self, counted: States) -> States:
         return _piecewise(self.counted, self.measured, counted)[0]
@@ -79,9 +77,7 @@ class Placement:
             _through(pins, count) if given is None else _like(given, count)
             for given, pins, count in zip(self.given, self.pins, cells[:, 0], strict=True)
         ]
-        return Grading.of(
-            nodes, max(2 + self.pins.shape[1], *(len(row) for row in self.given if row is not None), 4)
-        )
+        return Grading.of(nodes, max(2 + self.pins.shape[1], *(len(row) for row in self.given if row is not None), 4))
 
 
 def _like(given: np.ndarray, cells: int) -> np.ndarray:

@@ -69,9 +69,7 @@ def resample(mesh: TensorMesh, table: np.ndarray, onto: TensorMesh) -> np.ndarra
     """`interpolate_finite` at all nodes of another mesh, one axis at a time."""
     finite = table > -np.inf
     if not finite.all():
-        return _among_finite(
-            resample(mesh, np.where(finite, table, 0), onto), resample(mesh, 1.0 * finite, onto)
-        )
+        return _among_finite(resample(mesh, np.where(finite, table, 0), onto), resample(mesh, 1.0 * finite, onto))
     table = mesh.layers(table)
     located = mesh.locate(onto.coordinates(np.minimum(np.arange(max(onto.shape)), onto.counts - 1)))
     for axis, count in enumerate(onto.shape):
@@ -84,9 +82,7 @@ def resample(mesh: TensorMesh, table: np.ndarray, onto: TensorMesh) -> np.ndarra
 def spread_onto(mesh: TensorMesh, y: States, layer: Array, masses: Reals) -> np.ndarray:
     """The transpose of `interpolate`: masses at the states `y`, shared among the nodes of every regime."""
     size = mesh.size * mesh.space.regimes
-    return np.sum(
-        [np.bincount(node, weight * masses, size) for node, weight in corners(mesh, y, layer)], axis=0
-    )
+    return np.sum([np.bincount(node, weight * masses, size) for node, weight in corners(mesh, y, layer)], axis=0)
 
 
 @dataclass(frozen=True)
@@ -122,9 +118,7 @@ class Surface:
         return bends
 
 
-def cubic_matrix(
-    mesh: TensorMesh, feet: State, rough: np.ndarray, infeasible: np.ndarray
-) -> sparse.csr_array:
+def cubic_matrix(mesh: TensorMesh, feet: State, rough: np.ndarray, infeasible: np.ndarray) -> sparse.csr_array:
     """(feet, nodes in all regimes). It is linear beside `rough` nodes, and `infeasible` ones count for nothing."""
     nodes = feet.regime[None]
     cubic, linear = np.ones((2, 1, len(feet.t)))
@@ -133,22 +127,14 @@ def cubic_matrix(
         return combine(old[:, None], new).reshape(-1, len(feet.t))
 
     numbers = np.arange(-1, max(mesh.shape) + 2) + 0 * mesh.cells
-    rows = zip(
-        mesh.coordinates(numbers),
-        mesh.locate(feet.y)[0],
-        feet.y,
-        mesh.shape,
-        mesh.periodic[:, 0],
-        strict=True,
-    )
+    rows = zip(mesh.coordinates(numbers), mesh.locate(feet.y)[0], feet.y, mesh.shape, mesh.periodic[:, 0], strict=True)
     for along, below, y, count, periodic in rows:
         stencil = (below - 1 if periodic else (below - 1).clip(0, count - 4)) + np.arange(4)[:, None]
         points = along[stencil + 1]
         y = y.clip(along[below + 1], along[below + 2])
         share = (y - along[below + 1]) / (along[below + 2] - along[below + 1])
         lagrange = [
-            np.prod([(y - points[j]) / (points[k] - points[j]) for j in range(4) if j != k], axis=0)
-            for k in range(4)
+            np.prod([(y - points[j]) / (points[k] - points[j]) for j in range(4) if j != k], axis=0) for k in range(4)
         ]
         # Both ends keep a trace of weight, in case the other is infeasible.
         ends = (stencil == below) * (1 - share + 1e-12) + (stencil == below + 1) * (share + 1e-12)
@@ -158,9 +144,7 @@ def cubic_matrix(
     weights = cubic
     if (rough | infeasible).any():
         linear *= ~infeasible[nodes]
-        weights = np.where(
-            (rough | infeasible)[nodes].any(axis=0), linear / (linear.sum(axis=0) + TINY), cubic
-        )
+        weights = np.where((rough | infeasible)[nodes].any(axis=0), linear / (linear.sum(axis=0) + TINY), cubic)
     starts = np.arange(0, nodes.size + 1, len(nodes), dtype=np.int32)
     matrix = sparse.csr_array(
         (weights.T.ravel(), nodes.T.ravel().astype(np.int32), starts), (len(feet.t), len(infeasible))

@@ -7,7 +7,8 @@ from hjbkit.grid.mesh.tensor import TensorMesh
 
 def distance(one: np.ndarray, other: np.ndarray, mismatch: float) -> np.ndarray:
     """|one - other|, which is zero where both are -inf and `mismatch` where only one is."""
-    finite, other_finite = one > -np.inf, other > -np.inf
+    finite = one > -np.inf
+    other_finite = other > -np.inf
     gap = np.abs(np.where(finite, one, 0) - np.where(other_finite, other, 0))
     return np.where(finite == other_finite, gap, mismatch)
 

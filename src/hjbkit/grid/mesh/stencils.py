@@ -22,14 +22,13 @@ class Stencils(NamedTuple):
     periodic: np.ndarray
     offsets: np.ndarray  # (d, index, 5): of node numbers; zero for a node past the end
     distances: np.ndarray  # (d, index, 5): signed; zero likewise
-    gaps: (
-        np.ndarray
-    )  # (d, index, 4): between those nodes, over the mean of the middle two, as the grading has it
+    gaps: np.ndarray  # (d, index, 4): between those nodes, over the mean of the middle two, as the grading has it
     weights: np.ndarray  # (d, index, 4, 5): two third-order slopes, the second derivative, a central slope
 
     @classmethod
     def of(cls, mesh: TensorMesh) -> Stencils:
-        counts, periodic = mesh.counts[..., None], mesh.periodic[..., None]
+        counts = mesh.counts[..., None]
+        periodic = mesh.periodic[..., None]
         index = np.minimum(np.arange(counts.max())[:, None], counts - 1)
         around = index + np.arange(-2, 3)
         around = np.where(periodic | ((around >= 0) & (around < counts)), around, index)
@@ -61,10 +60,13 @@ def _weights(distances: np.ndarray, points: np.ndarray) -> np.ndarray:
             for kind in range(4):
                 for j in range(5):
                     if points[kind, j] and (j == 2 or x[j] != 0):
-                        constant, linear, square = 1.0, 0.0, 0.0
+                        constant = 1.0
+                        linear = 0.0
+                        square = 0.0
                         for k in range(5):
                             if k != j and points[kind, k] and (k == 2 or x[k] != 0):
-                                a, b = -x[k] / (x[j] - x[k]), 1 / (x[j] - x[k])
+                                a = -x[k] / (x[j] - x[k])
+                                b = 1 / (x[j] - x[k])
                                 constant, linear, square = (
                                     constant * a,
                                     linear * a + constant * b,
@@ -93,7 +95,8 @@ def smoothness(stencils: Stencils, values: np.ndarray, scale: float) -> np.ndarr
     and the limit is still the viscosity solution.
     """
     dim = len(stencils.counts)
-    smooth, index = np.zeros((dim, len(values)), np.bool_), np.zeros(dim, np.int64)
+    smooth = np.zeros((dim, len(values)), np.bool_)
+    index = np.zeros(dim, np.int64)
     for node in range(len(values)):
         for axis in range(dim):
             at = stencils.offsets[axis, index[axis]]
@@ -103,17 +106,9 @@ def smoothness(stencils: Stencils, values: np.ndarray, scale: float) -> np.ndarr
                 after = (values[node + at[3]] - values[node]) / gaps[2]
                 middle = first = last = after - before
                 if at[0] != 0:
-                    first = (
-                        (before - (values[node + at[1]] - values[node + at[0]]) / gaps[0])
-                        * 2
-                        / (gaps[0] + gaps[1])
-                    )
+                    first = (before - (values[node + at[1]] - values[node + at[0]]) / gaps[0]) * 2 / (gaps[0] + gaps[1])
                 if at[4] != 0:
-                    last = (
-                        ((values[node + at[4]] - values[node + at[3]]) / gaps[3] - after)
-                        * 2
-                        / (gaps[2] + gaps[3])
-                    )
+                    last = ((values[node + at[4]] - values[node + at[3]]) / gaps[3] - after) * 2 / (gaps[2] + gaps[3])
                 bend = max(abs(first), abs(middle), abs(last))
                 abrupt = max(abs(first - middle), abs(last - middle)) > bend / 2
                 cells = stencils.cells[axis]
@@ -126,7 +121,8 @@ def smoothness(stencils: Stencils, values: np.ndarray, scale: float) -> np.ndarr
 @inline
 def arms(stencils: Stencils, sides: Sides, node: int, axis: int, index: int) -> tuple[float, float]:
     """The distances to the next node or to the target on either side; zero where there is neither."""
-    low, high = sides.kind[0, axis, node], sides.kind[1, axis, node]
+    low = sides.kind[0, axis, node]
+    high = sides.kind[1, axis, node]
     before = 1.0 if low == NODE else sides.share[0, axis, node] if low == TARGET else 0.0
     after = 1.0 if high == NODE else sides.share[1, axis, node] if high == TARGET else 0.0
     return -before * stencils.distances[axis, index, 1], after * stencils.distances[axis, index, 3]
@@ -141,11 +137,14 @@ def finite_differences(
     The value seems to fall by `cliff` past the padding's edge, so no control is chosen to gain from it.
     """
     dim, size = smooth.shape
-    slopes, curvature, index = np.zeros((2, dim, size)), np.zeros((dim, dim, size)), np.zeros(dim, np.int64)
+    slopes = np.zeros((2, dim, size))
+    curvature = np.zeros((dim, dim, size))
+    index = np.zeros(dim, np.int64)
     lengths = np.zeros((2, dim, size))
     for node in range(size):
         for axis in range(dim):
-            at, weights = stencils.offsets[axis, index[axis]], stencils.weights[axis, index[axis]]
+            at = stencils.offsets[axis, index[axis]]
+            weights = stencils.weights[axis, index[axis]]
             if smooth[axis, node]:
                 for k in range(5):
                     rise = values[node + at[k]] - values[node]
@@ -155,31 +154,26 @@ def finite_differences(
             else:
                 before, after = arms(stencils, sides, node, axis, index[axis])
                 for side in range(2):
-                    kind, arm = sides.kind[side, axis, node], after if side else -before
+                    kind = sides.kind[side, axis, node]
+                    arm = after if side else -before
                     if kind in (NODE, TARGET):
-                        there = (
-                            values[node + at[1 + 2 * side]]
-                            if kind == NODE
-                            else sides.payoff[side, axis, node]
-                        )
+                        there = values[node + at[1 + 2 * side]] if kind == NODE else sides.payoff[side, axis, node]
                         slopes[side, axis, node] = (there - values[node]) / arm
                     elif kind == EDGE and before + after > 0:
                         slopes[side, axis, node] = (1 - 2 * side) * cliff[node] / (before + after)
                 if before > 0 and after > 0:
-                    lengths[0, axis, node], lengths[1, axis, node] = before, after
+                    lengths[0, axis, node] = before
+                    lengths[1, axis, node] = after
                 if before + after > 0:
-                    curvature[axis, axis, node] = (
-                        2 * (slopes[1, axis, node] - slopes[0, axis, node]) / (before + after)
-                    )
+                    curvature[axis, axis, node] = 2 * (slopes[1, axis, node] - slopes[0, axis, node]) / (before + after)
             for other in range(axis if mixed else 0):
-                across, also = stencils.offsets[other, index[other]], stencils.weights[other, index[other]]
+                across = stencils.offsets[other, index[other]]
+                also = stencils.weights[other, index[other]]
                 total = 0.0
                 for j in range(1, 4):
                     for k in range(1, 4):
                         total += (
-                            weights[CENTRAL, j]
-                            * also[CENTRAL, k]
-                            * (values[node + at[j] + across[k]] - values[node])
+                            weights[CENTRAL, j] * also[CENTRAL, k] * (values[node + at[j] + across[k]] - values[node])
                         )
                 curvature[axis, other, node] = curvature[other, axis, node] = total
         advance(index, stencils.counts)

@@ -154,9 +154,7 @@ class TensorMesh:
     def volumes(self) -> np.ndarray:
         """Of the nodes' own cells."""
         volumes = np.ones(())
-        for along, periodic, width in zip(
-            self.axes(), self.periodic[:, 0], self.space.width[:, 0], strict=True
-        ):
+        for along, periodic, width in zip(self.axes(), self.periodic[:, 0], self.space.width[:, 0], strict=True):
             gaps = np.pad(np.diff(along), 1, constant_values=periodic * (along[0] + width - along[-1]))
             volumes = np.multiply.outer(volumes, (gaps[:-1] + gaps[1:]) / 2)
         return volumes.reshape(-1)
@@ -182,7 +180,8 @@ class TensorMesh:
 
     def nearest(self, y: States, layer: Array = 0) -> Array:
         """The number of the nearest node."""
-        xp, number = namespace(y, self.cells), layer
+        xp = namespace(y, self.cells)
+        number = layer
         index = xp.round(self.position(y)).astype(int)
         index = xp.where(self.periodic, index % self.counts, xp.clip(index, 0, self.counts - 1))
         for row, count in zip(index, self.counts, strict=True):
@@ -192,7 +191,8 @@ class TensorMesh:
     def neighbours(self, table: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """The table at the previous and at the next node along an axis; NaN past its ends."""
         table = self.layers(table)
-        before, after = np.roll(table, 1, axis + 1), np.roll(table, -1, axis + 1)
+        before = np.roll(table, 1, axis + 1)
+        after = np.roll(table, -1, axis + 1)
         if not self.periodic[axis, 0]:
             np.moveaxis(before, axis + 1, 0)[0] = np.moveaxis(after, axis + 1, 0)[-1] = np.nan
         return before.reshape(-1), after.reshape(-1)

@@ -38,9 +38,7 @@ def entries(model: Model, mesh: TensorMesh, states: State, level: np.ndarray, re
     if node.size:
         way = np.eye(mesh.space.dim)[:, axis] * (2 * side - 1)
         ends = mesh.coordinates(mesh.unravel(node) + way)
-        share, payoff = map_lanes(
-            functools.partial(_entry, model, region), states.take(node), ends, lanes=512
-        )
+        share, payoff = map_lanes(functools.partial(_entry, model, region), states.take(node), ends, lanes=512)
     found = Entries(side, axis, node, neighbours[side, axis, node].astype(int), share, payoff)
     return Entries(*(field[share <= 1] for field in found))
 
@@ -49,12 +47,8 @@ def entries(model: Model, mesh: TensorMesh, states: State, level: np.ndarray, re
 def _entry(model: Model, region: Event, start: State, end: States) -> tuple[Reals, Reals]:
     """The share of the way, infinite if the region is missed, and the exit payoff."""
     model = model.at(start)
-    way = Arc.at(end)._replace(
-        duration=jnp.ones_like(start.t)
-    )  # the clock stands, so this measures the share
-    arc, event = first_event(
-        start.y, way, lambda arc: {region: margins(model, arc.end)[region]}, precision=1e-4
-    )
+    way = Arc.at(end)._replace(duration=jnp.ones_like(start.t))  # the clock stands, so this measures the share
+    arc, event = first_event(start.y, way, lambda arc: {region: margins(model, arc.end)[region]}, precision=1e-4)
     payoff = model.exit_payoff(arc.end) if region == Event.TARGET else 0 * start.t
     return jnp.where(event > 0, arc.duration, jnp.inf), payoff
 

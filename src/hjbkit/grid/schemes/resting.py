@@ -17,16 +17,15 @@ _by_choice = compiled(rates_by_choice)
 _under = compiled(lambda model, state, u: rates(model.at(state), state.y, u)[:, None])
 
 
-def rest_points(
-    model: Model, mesh: TensorMesh, free: np.ndarray, stillest: Callable[[], Controls]
-) -> np.ndarray:
+def rest_points(model: Model, mesh: TensorMesh, free: np.ndarray, stillest: Callable[[], Controls]) -> np.ndarray:
     """The nodes nearest to a state of rest. One between nodes would be circled at a small cost for ever."""
     states = mesh.states()
     if model.traits.continuous_controls:
         found = _known(map_lanes(functools.partial(_under, model), states, stillest(), lanes=2048))
     else:
         found = trial_rates(model, mesh, states)
-    points, resting = states_of_rest(model, mesh, found, free), np.zeros(len(free), bool)
+    points = states_of_rest(model, mesh, found, free)
+    resting = np.zeros(len(free), bool)
     resting[mesh.nearest(points.y, points.regime)] = True
     return resting & free
 
@@ -54,9 +53,7 @@ def states_of_rest(model: Model, mesh: TensorMesh, found: np.ndarray, seeds: np.
     """The states of rest near nodes at which each rate is no further from zero than it varies."""
     typical = typical_sizes(mesh, found)
     if model.traits.continuous_controls:  # the stillest control may leave no drift at all to compare with
-        typical[:-1] = np.maximum(
-            typical[:-1], typical_sizes(mesh, trial_rates(model, mesh, mesh.states()))[:-1]
-        )
+        typical[:-1] = np.maximum(typical[:-1], typical_sizes(mesh, trial_rates(model, mesh, mesh.states()))[:-1])
     for rate, size in zip(found[::-1], typical[::-1], strict=True):
         gap = np.maximum(rate.min(axis=0), -rate.max(axis=0)).clip(min=0)
         around = [side for axis in range(len(mesh.shape)) for side in mesh.neighbours(gap, axis)]

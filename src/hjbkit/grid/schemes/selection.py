@@ -53,8 +53,7 @@ def _against_holding(model: Model, sizes: Scales) -> str:
         "regimes": traits.switching,
         "a horizon": traits.timed,
         "a given stopping rule": traits.stop_rule,
-        "a discount rate that varies and is not always positive": traits.varying_discount
-        and sizes.least_discount <= 0,
+        "a discount rate that varies and is not always positive": traits.varying_discount and sizes.least_discount <= 0,
         f"more than {MOST_GRIDDED} continuous controls": traits.continuous_controls
         and model.controls.size > MOST_GRIDDED,
         "bounds that move or are infinite": traits.continuous_controls
@@ -68,9 +67,7 @@ def _fixed_box(model: Model) -> np.ndarray:
     if isinstance(model.controls, BallSet):
         return np.outer([-1, 1], jax.device_get(model.controls).polar_corner())
     outputs = probe(model, State.of(model.space.sample(1)))
-    return np.array(
-        [np.broadcast_to(outputs[side][:, 0, 0], model.controls.size) for side in ("low", "high")]
-    )
+    return np.array([np.broadcast_to(outputs[side][:, 0, 0], model.controls.size) for side in ("low", "high")])
 
 
 def _control_grid(model: Model, box: np.ndarray, count: int) -> np.ndarray:
@@ -104,9 +101,7 @@ def _corners_suffice(model: Model, corners: np.ndarray) -> bool:
     tried = probe(model.with_choices(corners[:, :1] + shares * np.ptp(corners, axis=1, keepdims=True)), state)
     at_corners = probe(model.with_choices(corners), state)
     is_high = corners > corners[:, :1]
-    mixtures = np.where(is_high[:, None], shares[..., None], 1 - shares[..., None]).prod(
-        axis=0
-    )  # (trials, corners)
+    mixtures = np.where(is_high[:, None], shares[..., None], 1 - shares[..., None]).prod(axis=0)  # (trials, corners)
     mixtures /= mixtures.sum(axis=1, keepdims=True)
     defined = np.isfinite(tried["drift"]).all(axis=(0, 1)) & np.isfinite(tried["running"]).all(axis=(0, 1))
 

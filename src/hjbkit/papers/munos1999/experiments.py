@@ -11,7 +11,9 @@ from scipy.stats import qmc
 import hjbkit as hk
 from hjbkit.runtime.progress import log
 
-PUBLISHED, ADAM, NEURAL = "1999, SGD as published", "1999, with Adam", "Neural"
+PUBLISHED = "1999, SGD as published"
+ADAM = "1999, with Adam"
+NEURAL = "Neural"
 NOISES = (0.03, 0.1, 0.3, 1.0)
 
 
@@ -46,7 +48,8 @@ def car_on_hill(seeds: int, effort: float) -> Study:
 
 def with_noise(seeds: int, effort: float) -> dict[float, Study]:
     """The experiment that the paper's conclusion proposes."""
-    plain, studies = hk.gallery.get("three-peaks").problem, {}
+    plain = hk.gallery.get("three-peaks").problem
+    studies = {}
     for noise in NOISES:
         truth = hk.solve(plain.replace(diffusion=noise), hk.Grid(points=2001))
         studies[noise] = _study(f"noise {noise}", truth, [ADAM], 100, seeds, effort)
@@ -58,15 +61,12 @@ def window_points(problem: hk.Problem) -> np.ndarray:
     return qmc.scale(qmc.Sobol(len(low), seed=0).random(1024), low, high)
 
 
-def _study(
-    title: str, truth: hk.Solution, methods: list[str], hidden: int, seeds: int, effort: float
-) -> Study:
-    problem, runs = truth.require_problem("reproduce"), {}
+def _study(title: str, truth: hk.Solution, methods: list[str], hidden: int, seeds: int, effort: float) -> Study:
+    problem = truth.require_problem("reproduce")
+    runs = {}
     for method in methods:
         log.info("%s: %s", title, method)
-        runs[method] = [
-            _scored(_solve(problem, _solver(method, hidden, seed, effort)), truth) for seed in range(seeds)
-        ]
+        runs[method] = [_scored(_solve(problem, _solver(method, hidden, seed, effort)), truth) for seed in range(seeds)]
     return Study(truth, runs)
 
 
@@ -94,11 +94,10 @@ def _adam(steps: int) -> optax.GradientTransformation:
 
 def _scored(solution: hk.Solution, truth: hk.Solution) -> Run:
     problem = truth.require_problem("reproduce")
-    x, regret = window_points(problem), np.nan
+    x = window_points(problem)
+    regret = np.nan
     errors = np.abs(solution.value(x) - truth.value(x))
     if problem.diffusion is None:
-        earned = hk.simulate(problem, solution.policy, x[:256], dt=0.002, duration=10, record=False).returns[
-            :, 0
-        ]
+        earned = hk.simulate(problem, solution.policy, x[:256], dt=0.002, duration=10, record=False).returns[:, 0]
         regret = np.mean(truth.value(x[:256]) - earned)
     return Run(solution, errors.mean(), errors.max(), regret, float(np.median(np.abs(solution.residual(x)))))

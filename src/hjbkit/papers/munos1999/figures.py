@@ -28,15 +28,13 @@ def _car(study: Study) -> Iterator[Figure]:
     """The 1999 method is shown by the seed with the least residual, which is the one that it would prefer."""
     residual_trained = min(study.runs[ADAM], key=lambda run: run.residual).solution
     shown = {ADAM: residual_trained, "Grid": study.truth, NEURAL: study.runs[NEURAL][0].solution}
-    values, (x, v) = [solution.value(PLANE) for solution in shown.values()], PLANE.transpose(2, 0, 1)
+    values = [solution.value(PLANE) for solution in shown.values()]
+    x, v = PLANE.transpose(2, 0, 1)
 
-    def maps(
-        title: str, names: Any, fields: list[np.ndarray], label: str, **colours: Any
-    ) -> tuple[Figure, Any]:
+    def maps(title: str, names: Any, fields: list[np.ndarray], label: str, **colours: Any) -> tuple[Figure, Any]:
         figure, panels = panel_row(title, names, subplot_kw=CAR_AXES)
         meshes = [
-            axes.pcolormesh(x, v, field, rasterized=True, **colours)
-            for axes, field in zip(panels, fields, strict=True)
+            axes.pcolormesh(x, v, field, rasterized=True, **colours) for axes, field in zip(panels, fields, strict=True)
         ]
         figure.colorbar(meshes[0], ax=panels, label=label)
         return figure, panels
@@ -50,24 +48,16 @@ def _car(study: Study) -> Iterator[Figure]:
 
     names = [f"{ADAM}, less Grid", "Grid", f"{NEURAL}, less Grid"]
     fields = [values[0] - values[1], values[1], values[2] - values[1]]
-    yield maps("Figure 4: the value on a fine grid", names, fields, "value", cmap="RdBu_r", vmin=-1, vmax=1)[
-        0
-    ]
+    yield maps("Figure 4: the value on a fine grid", names, fields, "value", cmap="RdBu_r", vmin=-1, vmax=1)[0]
     fields = [solution.residual(PLANE) for solution in shown.values()]
     yield maps("Figure 5: the HJB residual", shown, fields, "residual", cmap="RdBu_r", vmin=-1, vmax=1)[0]
 
     problem = study.truth.require_problem("reproduce")
     paths = [hk.simulate(problem, solution.policy, STARTS, duration=8) for solution in shown.values()]
-    names = [
-        f"{name}: mean return {found.returns.mean():.2f}" for name, found in zip(shown, paths, strict=True)
-    ]
-    over_values = maps(
-        "Figure 6: trajectories, over the value", names, values, "value", alpha=0.6, vmin=-1, vmax=1
-    )
+    names = [f"{name}: mean return {found.returns.mean():.2f}" for name, found in zip(shown, paths, strict=True)]
+    over_values = maps("Figure 6: trajectories, over the value", names, values, "value", alpha=0.6, vmin=-1, vmax=1)
     fields = [solution.policy.tabulated(PLANE) for solution in shown.values()]
-    over_policies = maps(
-        "Figure 7: trajectories, over the policy", names, fields, "thrust", cmap="coolwarm", alpha=0.4
-    )
+    over_policies = maps("Figure 7: trajectories, over the policy", names, fields, "thrust", cmap="coolwarm", alpha=0.4)
     for figure, panels in (over_values, over_policies):
         for axes, found in zip(panels, paths, strict=True):
             axes.plot(*np.asarray(found.states)[:, 0].T, color="black", linewidth=0.8)
@@ -78,7 +68,8 @@ def _car(study: Study) -> Iterator[Figure]:
 def _peaks(study: Study) -> Iterator[Figure]:
     false = hk.Solution.from_function(study.truth.require_problem("reproduce"), generalised_solution)
     networks = {method: [run.solution for run in runs] for method, runs in study.runs.items()}
-    inks, cured = {PUBLISHED: PALE, ADAM: FALSE, NEURAL: CURED}, {NEURAL: networks[NEURAL]}
+    inks = {PUBLISHED: PALE, ADAM: FALSE, NEURAL: CURED}
+    cured = {NEURAL: networks[NEURAL]}
 
     def curves(title: str, shown: dict[str, list[hk.Solution]], query: str = "value") -> Figure:
         figure, panels = panel_row(title, shown, sharey=True, subplot_kw={"xlabel": "x", "xlim": (0, 1)})
@@ -94,10 +85,7 @@ def _peaks(study: Study) -> Iterator[Figure]:
         return figure
 
     yield curves("Figure 8: the value function V", {"Grid": [study.truth], **cured})
-    shown = {
-        f"$V_g$, on which verify finds a gap of {hk.verify(false).gap:.1f}": [false],
-        "Grid": [study.truth],
-    }
+    shown = {f"$V_g$, on which verify finds a gap of {hk.verify(false).gap:.1f}": [false], "Grid": [study.truth]}
     yield curves("Figure 9: a generalised solution, with V dotted", shown | cured)
     yield curves("Figure 10: what the networks learn, one line a seed", networks)
     yield curves("Figure 11: their HJB residuals", {**networks, "Grid": [study.truth]}, "residual")

@@ -23,10 +23,7 @@ def markdown(peaks: Study, car: Study, noise: dict[float, Study]) -> str:
             ["method", *HEADINGS, f"within {NEAR} of V_g"],
             *([method, *_cells(runs), near_false_solution(runs)] for method, runs in peaks.runs.items()),
         ],
-        "car-on-hill": [
-            ["method", *HEADINGS],
-            *([method, *_cells(runs)] for method, runs in car.runs.items()),
-        ],
+        "car-on-hill": [["method", *HEADINGS], *([method, *_cells(runs)] for method, runs in car.runs.items())],
         f"three-peaks with noise ({ADAM})": [
             ["noise", *HEADINGS],
             *([f"{level:g}", *_cells(study.runs[ADAM])] for level, study in {0: peaks, **noise}.items()),

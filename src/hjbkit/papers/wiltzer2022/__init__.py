@@ -16,7 +16,8 @@ def reproduce(folder: Path, seeds: int, effort: float) -> tuple[str, list[Path]]
     }
     if importlib.util.find_spec("gymnasium"):
         results["frequency"] = frequency.against_frequency(seeds, max(200 * effort, 10))
-    text, written = "\n".join(result.table for result in results.values()), [folder / "tables.md"]
+    text = "\n".join(result.table for result in results.values())
+    written = [folder / "tables.md"]
     if "frequency" not in results:
         text += "\nThe frequency experiment was left out, as it needs `pip install gymnasium`.\n"
     written[0].write_text(text, encoding="utf-8")

@@ -26,10 +26,9 @@ def _solved(name: str) -> tuple[Any, hk.ReturnDistribution, np.ndarray]:
 
 
 def two_lotteries() -> Result:
-    (case, returns, x), z = _solved("two-lotteries"), np.linspace(-2.5, 6, 300)
-    figure, (fan, *laws) = panel_row(
-        "two-lotteries, with the exact law dotted", ["quantiles", "x = 0.1", "x = 0.3"]
-    )
+    case, returns, x = _solved("two-lotteries")
+    z = np.linspace(-2.5, 6, 300)
+    figure, (fan, *laws) = panel_row("two-lotteries, with the exact law dotted", ["quantiles", "x = 0.1", "x = 0.3"])
     _fan(fan, x, returns.quantile(x, LEVELS[:, None]), case, CURED)
     for axes, state in zip(laws, (0.1, 0.3), strict=True):
         axes.plot(z, returns.cdf(state, z), color=CURED)
@@ -40,14 +39,14 @@ def two_lotteries() -> Result:
     jump = x[:-1][np.abs(np.diff(returns.std(x))).argmax()] + np.diff(x)[0] * np.linspace(0, 1, 101)
     row = [f"{distance:.1e}", f"{jump[np.abs(np.diff(returns.std(jump))).argmax()]:.4f}", "0.2121"]
     return Result(
-        figure,
-        table("two-lotteries", ["distance per standard deviation", "the law jumps at", "exact"], [row]),
+        figure, table("two-lotteries", ["distance per standard deviation", "the law jumps at", "exact"], [row])
     )
 
 
 def loss_against_size() -> Result:
     """The loss of the true law's own statistics on `brownian-income`."""
-    problem, x = hk.gallery.get("brownian-income").problem, np.linspace(-1, 1, 9)
+    problem = hk.gallery.get("brownian-income").problem
+    x = np.linspace(-1, 1, 9)
     z = x + 0.1 + STD * np.linspace(-2.5, 2.5, 41)[:, None]
 
     def quantile(n: int) -> tuple[Any, Any]:
@@ -56,11 +55,12 @@ def loss_against_size() -> Result:
     def categorical(n: int) -> tuple[Any, Any]:
         support = np.linspace(-2.4, 2.6, n)
         borders = (support[1:] + support[:-1]) / 2
-        return lambda x: jnp.diff(
-            ndtr((borders - x - 0.1) / STD), prepend=0.0, append=1.0
-        ), hk.categorical_imputation(support)
+        return lambda x: jnp.diff(ndtr((borders - x - 0.1) / STD), prepend=0.0, append=1.0), hk.categorical_imputation(
+            support
+        )
 
-    strategies, losses = {"quantile": quantile, "categorical": categorical}, []
+    strategies = {"quantile": quantile, "categorical": categorical}
+    losses = []
     figure, panels = panel_row("The statistical HJB loss on brownian-income", strategies, sharey=True)
     for axes, strategy in zip(panels, strategies.values(), strict=True):
         parts = np.array([hk.statistical_residual(problem, None, *strategy(n), x, z) for n in SIZES])
@@ -83,19 +83,20 @@ def loss_against_size() -> Result:
 def quantile_system() -> Result:
     """In the slides, each quantile solves the equation of the mean with its own quantile of the exit payoff."""
     names = ["no noise: the slides", "no noise: full equation", "noise: the slides", "noise: full equation"]
-    (figure, panels), rows = panel_row("Five quantiles, with the exact ones dotted", names), []
+    figure, panels = panel_row("Five quantiles, with the exact ones dotted", names)
+    rows = []
     for name, pair in zip(("two-lotteries", "brownian-income"), panels.reshape(2, 2), strict=True):
         case, returns, x = _solved(name)
-        problem, lottery = case.problem, case.problem.objective.exit
+        problem = case.problem
+        lottery = case.problem.objective.exit
         if callable(lottery):
             problem = problem.replace(exit=lambda x, params, lottery=lottery: lottery(x, params), params=0.5)
         slides = np.array(
             [hk.evaluate(problem.replace(params=level), returns.solution.policy).value(x) for level in LEVELS]
         )
-        law, row = case.exact_returns(x), [name]
-        for axes, found, ink in zip(
-            pair, (slides, returns.quantile(x, LEVELS[:, None])), (FALSE, CURED), strict=True
-        ):
+        law = case.exact_returns(x)
+        row = [name]
+        for axes, found, ink in zip(pair, (slides, returns.quantile(x, LEVELS[:, None])), (FALSE, CURED), strict=True):
             _fan(axes, x, found, case, ink)
             row.append(f"{np.abs(found - law.ppf(LEVELS[:, None])).mean() / law.std().mean():.1e}")
         rows.append(row)

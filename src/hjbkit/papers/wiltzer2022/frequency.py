@@ -37,17 +37,16 @@ class Task(NamedTuple):
     @classmethod
     def of(cls, problem: hk.Problem, world: World | None = None) -> Task:
         """The truth is what the solvers make of the true model."""
-        (axis,), truth = problem.states, hk.return_distribution(hk.solve(problem))
+        (axis,) = problem.states
+        truth = hk.return_distribution(hk.solve(problem))
         x = axis.low + (axis.high - axis.low) * (np.arange(200) + 0.5) / 200
         return cls(problem, x, truth.solution.value(x), truth.quantile(x, LEVELS), truth.std(x).mean(), world)
 
     def errors(self, value: np.ndarray, quantiles: Any) -> Errors:
-        miss, std = np.abs(value - self.value).mean(), self.std if self.std > 1e-9 else np.nan
+        miss = np.abs(value - self.value).mean()
+        std = self.std if self.std > 1e-9 else np.nan
         return Errors(
-            *map(
-                float,
-                (miss / np.ptp(self.value), miss / std, np.abs(quantiles - self.quantiles).mean() / std),
-            )
+            *map(float, (miss / np.ptp(self.value), miss / std, np.abs(quantiles - self.quantiles).mean() / std))
         )
 
     def learned(self, frequency: float, seconds: float, seed: int) -> Errors:
@@ -61,20 +60,14 @@ class Task(NamedTuple):
         )
         return self.errors(solution.value(self.x), hk.return_distribution(solution).quantile(self.x, LEVELS))
 
-    def by_temporal_differences(
-        self, settings: Settings, frequency: float, seconds: float, seed: int
-    ) -> Errors:
+    def by_temporal_differences(self, settings: Settings, frequency: float, seconds: float, seed: int) -> Errors:
         assert self.world is not None
         table = train(self.world, settings, 1 / frequency, round(seconds * frequency), seed)
         atoms = np.sort(table[np.arange(len(table)), table.mean(axis=2).argmax(axis=1)], axis=1)
-        centres = self.world.low + (self.world.high - self.world.low) * (np.arange(len(table)) + 0.5) / len(
-            table
-        )
+        centres = self.world.low + (self.world.high - self.world.low) * (np.arange(len(table)) + 0.5) / len(table)
         levels = (np.arange(settings.atoms) + 0.5) / settings.atoms
         along = np.array([np.interp(self.x, centres, atom) for atom in atoms.T])
-        return self.errors(
-            along.mean(axis=0), np.array([np.interp(LEVELS[:, 0], levels, at) for at in along.T]).T
-        )
+        return self.errors(along.mean(axis=0), np.array([np.interp(LEVELS[:, 0], levels, at) for at in along.T]).T)
 
 
 @functools.cache
@@ -95,34 +88,22 @@ def tasks() -> dict[str, Task]:
 
 def against_frequency(seeds: int, seconds: float) -> Result:
     panels = list(itertools.product(tasks(), ("value", "law")))
-    figure, row = panel_row(
-        f"Errors after {seconds:g} simulated seconds", [", ".join(p) for p in panels], sharey=True
-    )
+    figure, row = panel_row(f"Errors after {seconds:g} simulated seconds", [", ".join(p) for p in panels], sharey=True)
     rows = []
     for (name, task), pair in zip(tasks().items(), row.reshape(-1, 2), strict=True):
-        for learner, atoms, ink in (
-            ("learn", 0, CURED),
-            ("Q-learning", 1, PALE),
-            ("quantile TD", ATOMS, FALSE),
-        ):
+        for learner, atoms, ink in (("learn", 0, CURED), ("Q-learning", 1, PALE), ("quantile TD", ATOMS, FALSE)):
             runs = []
             for frequency in FREQUENCIES:
                 log.info("%s on %s at %d Hz", learner, name, frequency)
                 run = task.learned
                 if atoms:
-                    run = functools.partial(
-                        task.by_temporal_differences, _tuned(task, atoms, frequency, seconds)
-                    )
+                    run = functools.partial(task.by_temporal_differences, _tuned(task, atoms, frequency, seconds))
                 runs.append([run(frequency, seconds, seed)[1:] for seed in range(seeds)])
             for axes, what, errors in zip(
                 pair[: 1 + (atoms != 1)], ("value", "law"), np.array(runs).transpose(2, 0, 1), strict=False
             ):
-                axes.loglog(
-                    FREQUENCIES, np.median(errors, axis=1), "o-", color=ink, markersize=4, label=learner
-                )
-                axes.fill_between(
-                    FREQUENCIES, errors.min(axis=1), errors.max(axis=1), color=ink, alpha=0.15, lw=0
-                )
+                axes.loglog(FREQUENCIES, np.median(errors, axis=1), "o-", color=ink, markersize=4, label=learner)
+                axes.fill_between(FREQUENCIES, errors.min(axis=1), errors.max(axis=1), color=ink, alpha=0.15, lw=0)
                 axes.set(xlabel="control frequency in Hz")
                 rows.append([name, learner, what, *map(spread, errors)])
     row[0].set_ylabel("error in standard deviations")
@@ -151,7 +132,8 @@ def _tuned(task: Task, atoms: int, frequency: float, seconds: float) -> Settings
 
     def descended(best: Settings) -> Settings:
         sizes = [best._replace(cells=cells, rate=rate) for cells in (8, 32, 128) for rate in options["rate"]]
-        best, before = min(sizes, key=error), None
+        best = min(sizes, key=error)
+        before = None
         while best != before:
             before = best
             for field, values in options.items():
@@ -160,8 +142,6 @@ def _tuned(task: Task, atoms: int, frequency: float, seconds: float) -> Settings
         return best
 
     # One search alone ends in a poor local best now and then.
-    plain, informed = (
-        Settings(atoms, 32, 0.1, 3.0, 0.1, 0.0),
-        Settings(atoms, 32, 0.1, 3.0, 0.3, task.value.mean(), 0.3),
-    )
+    plain = Settings(atoms, 32, 0.1, 3.0, 0.1, 0.0)
+    informed = Settings(atoms, 32, 0.1, 3.0, 0.3, task.value.mean(), 0.3)
     return min(descended(plain), descended(informed), key=error)

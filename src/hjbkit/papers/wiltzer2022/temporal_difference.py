@@ -32,53 +32,56 @@ def train(world: World, settings: Settings, dt: float, steps: int, seed: int) ->
 
 
 @numba.njit(cache=True)
-def _train(
-    world: World, settings: Settings, dt: float, steps: int, random: np.random.Generator
-) -> np.ndarray:
-    atoms, cells, fade = settings.atoms, settings.cells, np.exp(-world.discount_rate * dt)
-    table, targets = np.full((cells, 2, atoms), settings.start), np.empty(atoms)
-    scale, x, age = cells * (1 - 1e-12) / (world.high - world.low), 0.0, np.inf
-    action, left = 0, 0.0
+def _train(world: World, settings: Settings, dt: float, steps: int, random: np.random.Generator) -> np.ndarray:
+    atoms = settings.atoms
+    cells = settings.cells
+    fade = np.exp(-world.discount_rate * dt)
+    table = np.full((cells, 2, atoms), settings.start)
+    targets = np.empty(atoms)
+    scale = cells * (1 - 1e-12) / (world.high - world.low)
+    x = 0.0
+    age = np.inf
+    action = 0
+    left = 0.0
     for step in range(steps):
         if age >= world.episode:
-            x, age = random.uniform(world.low, world.high), 0.0
+            x = random.uniform(world.low, world.high)
+            age = 0.0
         here = table[int((x - world.low) * scale)]
         lead = here[1].sum() - here[0].sum()
         if left <= 0 and random.random() < settings.epsilon / max(1, settings.hold / dt):
-            left, action = settings.hold, int(random.random() < 0.5)
+            left = settings.hold
+            action = int(random.random() < 0.5)
         elif left <= 0:
             action = int(random.random() < 0.5 if lead == 0 else lead > 0)
         left -= dt
         x, reward, ended = _step(world, x, 2 * action - 1, dt, random)
         age = np.inf if ended else age + dt
         there = table[int((x - world.low) * scale)]
-        best, rate = int(there[1].sum() > there[0].sum()), settings.rate / (1 + settings.decay * step / steps)
+        best = int(there[1].sum() > there[0].sum())
+        rate = settings.rate / (1 + settings.decay * step / steps)
         for k in range(atoms):
             targets[k] = reward + (0 if ended else fade * there[best, k])
         for k in range(atoms):
             below = 0
             for target in targets:
                 below += target < here[action, k]
-            here[action, k] += rate * (
-                targets[0] - here[action, 0] if atoms == 1 else (k + 0.5 - below) / atoms
-            )
+            here[action, k] += rate * (targets[0] - here[action, 0] if atoms == 1 else (k + 0.5 - below) / atoms)
     return table
 
 
 @numba.njit(cache=True)
-def _step(
-    world: World, x: float, u: int, dt: float, random: np.random.Generator
-) -> tuple[float, float, bool]:
+def _step(world: World, x: float, u: int, dt: float, random: np.random.Generator) -> tuple[float, float, bool]:
     if not world.noise:
         x += u * dt
         if world.low <= x <= world.high:
             return x, 0.0, False
-        return (
-            (world.low, random.normal(1, 1), True) if u < 0 else (world.high, random.normal(2, 2**0.5), True)
-        )
-    parts, reward = int(np.ceil(dt / 0.01)), 0.0
+        return (world.low, random.normal(1, 1), True) if u < 0 else (world.high, random.normal(2, 2**0.5), True)
+    parts = int(np.ceil(dt / 0.01))
+    reward = 0.0
     for _ in range(parts):
-        before, x = x, x + u * dt / parts + world.noise * np.sqrt(dt / parts) * random.normal()
+        before = x
+        x = x + u * dt / parts + world.noise * np.sqrt(dt / parts) * random.normal()
         x = min(max(x, 2 * world.low - x), 2 * world.high - x)
         reward -= (before**2 + x**2) / 2 * dt / parts
     return x, reward, False

@@ -59,17 +59,14 @@ class HeldChain:
 
     def end_at_edge(self, faces: np.ndarray, payoffs: np.ndarray) -> None:
         """From now on, meeting one of these faces of the edge ends the process, for that node's payoff."""
-        chain, lanes = self.chain, self.lanes
+        chain = self.chain
+        lanes = self.lanes
         closed = np.append(faces, False)[lanes.edge_face]
-        meets = closed[..., None] & (
-            np.arange(len(self.lengths), dtype=np.int8) >= lanes.edge_from[..., None]
-        )
+        meets = closed[..., None] & (np.arange(len(self.lengths), dtype=np.int8) >= lanes.edge_from[..., None])
         chain.reward[meets.reshape(chain.reward.shape)] = -np.inf
         meets = closed & (lanes.edge_discount > 0)
         leaving = lanes.edge_reward + lanes.edge_discount * np.where(meets, payoffs[lanes.last_foot], 0)
-        np.maximum(
-            chain.stopping_value, np.where(meets, leaving, -np.inf).max(axis=1), out=chain.stopping_value
-        )
+        np.maximum(chain.stopping_value, np.where(meets, leaving, -np.inf).max(axis=1), out=chain.stopping_value)
 
 
 def kept_holds(model: Model, schedule: HoldSchedule) -> slice:
@@ -81,11 +78,10 @@ def kept_holds(model: Model, schedule: HoldSchedule) -> slice:
 def build_chain(model: Model, mesh: TensorMesh, schedule: HoldSchedule, scales: Scales) -> HeldChain:
     kept = kept_holds(model, schedule)
     lengths = np.cumsum(schedule.strides * schedule.steps)[kept]
-    controls, total = model.choices.shape[1], mesh.size * model.choices.shape[1]
+    controls = model.choices.shape[1]
+    total = mesh.size * model.choices.shape[1]
     longest_way = max(4, mesh.cells.max() / lengths[-1]) * scales.longest_crossing / scales.crossing_time
-    chain = Chain.empty(
-        mesh, controls * len(lengths), mesh.space.dim + 1, bool(model.discount_rate), longest_way
-    )
+    chain = Chain.empty(mesh, controls * len(lengths), mesh.space.dim + 1, bool(model.discount_rate), longest_way)
     arrays = [a.reshape(total, -1, *a.shape[2:]) for a in (chain.reward, chain.successor, chain.weight)]
     # The choices are padded and counted, so that a finer mesh of them compiles nothing.
     padded = np.pad(model.choices, [(0, 0), (0, -controls % 256)])
@@ -137,7 +133,8 @@ def _trace(
 ) -> tuple[tuple[Array, ...], Lanes, Array, Array]:
     """The holds of one chunk of lanes, and which of their last feet may lie where the model is undefined."""
     lane = jnp.minimum(first + jnp.arange(MANY_LANES), jnp.prod(mesh.counts) * controls - 1)
-    y, u = mesh.nodes(lane // controls), model.choices[:, lane % controls]
+    y = mesh.nodes(lane // controls)
+    u = model.choices[:, lane % controls]
     y = _off_obstacle(model, y, mesh.cell(y))
     region = event_at(model, y)
     holds = hold(model, y, u, mesh.cell, schedule, going=region == 0)

@@ -30,9 +30,7 @@ class Chain:
     longest_way: float  # about how many of its longest moves cross the window along the slowest axis
 
     @classmethod
-    def empty(
-        cls, mesh: TensorMesh, candidates: int, slots: int, discounted: bool, longest_way: float
-    ) -> Chain:
+    def empty(cls, mesh: TensorMesh, candidates: int, slots: int, discounted: bool, longest_way: float) -> Chain:
         shape = (mesh.size, candidates, slots)
         arrays = np.empty(shape[:2]), np.empty(shape, np.int32), np.empty(shape)
         return cls(mesh, *arrays, np.full(mesh.size, -np.inf), discounted, longest_way)

@@ -31,15 +31,14 @@ def solve_chain(chain: Chain, precision: float, guess: np.ndarray, feasible: np.
     if not chain.discounted:
         return _from_below(chain, precision, feasible)
     return _iterate(
-        chain,
-        DiscretePolicy(np.where(feasible, guess, -np.inf), np.full(chain.size, STOP, np.int32)),
-        precision,
+        chain, DiscretePolicy(np.where(feasible, guess, -np.inf), np.full(chain.size, STOP, np.int32)), precision
     )
 
 
 def survivors(chain: Chain, feasible: np.ndarray) -> np.ndarray:
     """The nodes among `feasible` from which the chain can stay among them, or end."""
-    values, choices = np.append(np.where(feasible, 0, -np.inf), 0), np.full(chain.size, STOP, np.int32)
+    values = np.append(np.where(feasible, 0, -np.inf), 0)
+    choices = np.full(chain.size, STOP, np.int32)
     sweeps = _Sweeps(chain, values, choices)
     while sweeps.next(0.0, 1.0) == np.inf:
         pass
@@ -55,9 +54,7 @@ def _from_below(chain: Chain, precision: float, feasible: np.ndarray) -> Discret
     if (endless := np.flatnonzero(chain.reward.max(axis=1) == np.inf)).size:
         raise endless_gain(chain.mesh, endless)
     hopeless = (
-        HOPELESS
-        * chain.longest_way
-        * max(_largest_finite(chain.reward), _largest_finite(chain.stopping_value), 1e-200)
+        HOPELESS * chain.longest_way * max(_largest_finite(chain.reward), _largest_finite(chain.stopping_value), 1e-200)
     )
     while True:
         feasible = survivors(chain, feasible)
@@ -78,7 +75,8 @@ def _iterate(chain: Chain, policy: DiscretePolicy, precision: float) -> Discrete
     # A change that recurs on every sweep adds up until the discount ends it.
     leaks = 1 - chain.weight[:: max(1, chain.size // 1000), 0].sum(axis=1)
     settled = precision * (min(1e-3, np.quantile(leaks, 0.05)) if chain.discounted else 1e-4)
-    change, evaluated = np.inf, None
+    change = np.inf
+    evaluated = None
     for round_ in range(ROUNDS):
         centre, scale = window_spread(chain.mesh, policy.values)
         before = change
@@ -131,7 +129,9 @@ class _Sweeps:
     """Sweeps that take the 2^d directions in turn, with a large grid cut into one slab per core."""
 
     def __init__(self, chain: Chain, values: np.ndarray, choices: np.ndarray) -> None:
-        self.chain, self.values, self.choices = chain, values, choices
+        self.chain = chain
+        self.values = values
+        self.choices = choices
         shape = chain.mesh.shape
         self.length = shape[-1]
         lines = np.arange(0, chain.size, self.length).reshape(shape[:-1] or 1)
@@ -146,14 +146,7 @@ class _Sweeps:
 
         def run(k: int) -> float:
             lines = np.flip(self.slabs[k], tuple(np.flatnonzero(flips))).flatten()
-            arrays = (
-                chain.reward,
-                chain.successor,
-                chain.weight,
-                chain.stopping_value,
-                copies[k],
-                self.choices,
-            )
+            arrays = (chain.reward, chain.successor, chain.weight, chain.stopping_value, copies[k], self.choices)
             return sweep(*arrays, lines, self.length, backwards, centre, scale)
 
         change = max(on_all_cores(run, range(len(self.slabs))))
@@ -174,7 +167,8 @@ def _largest_finite(array: np.ndarray) -> float:
 
 
 def endless_gain(mesh: TensorMesh, nodes: np.ndarray) -> ProblemError:
-    y, space = mesh.nodes(nodes), mesh.space
+    y = mesh.nodes(nodes)
+    space = mesh.space
     central = np.abs((y - space.window.mean(axis=0)) / space.width).max(axis=0).argmin()
     return ProblemError(
         f"The problem has no finite value: from {space.describe(y[:, central])} the process can gain for "

@@ -21,9 +21,7 @@ def allow_resting(model: Model, chain: Chain, free: np.ndarray, crossing_time: f
         rewards = np.abs(chain.reward[::7, 0])
         negligible = 1e-13 * np.median(np.where(rewards < np.inf, rewards, 0))
         idle = np.where(np.abs(chain.reward) <= negligible, 0, -np.inf)
-        resting = survivors(
-            replace(chain, reward=idle, stopping_value=np.full(chain.size, -np.inf)), free & costless
-        )
+        resting = survivors(replace(chain, reward=idle, stopping_value=np.full(chain.size, -np.inf)), free & costless)
     points = states_of_rest(model, mesh, found, free & ~resting)
     if points.y.size:
         nodes = mesh.nearest(points.y)

@@ -11,12 +11,7 @@ ROUNDING = 1e-13
 
 @inline
 def _worth(
-    reward: np.ndarray,
-    successor: np.ndarray,
-    weight: np.ndarray,
-    values: np.ndarray,
-    node: int,
-    candidate: int,
+    reward: np.ndarray, successor: np.ndarray, weight: np.ndarray, values: np.ndarray, node: int, candidate: int
 ) -> float:
     total = reward[node, candidate]
     for slot in range(weight.shape[2]):
@@ -26,12 +21,7 @@ def _worth(
 
 @kernel
 def regrets(
-    reward: np.ndarray,
-    successor: np.ndarray,
-    weight: np.ndarray,
-    values: np.ndarray,
-    scale: float,
-    regret: np.ndarray,
+    reward: np.ndarray, successor: np.ndarray, weight: np.ndarray, values: np.ndarray, scale: float, regret: np.ndarray
 ) -> None:
     """Write how much each candidate falls short of its node's value, in units of `scale` and 10 at most."""
     for node in range(reward.shape[0]):
@@ -65,18 +55,23 @@ def sweep(
             old = values[node]
             if old == -np.inf:
                 continue
-            held, best, choice = choices[node], stopping_value[node], STOP
+            held = choices[node]
+            best = stopping_value[node]
+            choice = STOP
             held_value = best
             for candidate in range(reward.shape[1]):
                 total = _worth(reward, successor, weight, values, node, candidate)
                 if candidate == held:
                     held_value = total
                 if total > best:
-                    best, choice = total, candidate
+                    best = total
+                    choice = candidate
             # A tie keeps the old choice: without discounting, the other could be an endless loop.
             if held_value >= best - ROUNDING * abs(best):
-                best, choice = held_value, held
-            values[node], choices[node] = best, choice
+                best = held_value
+                choice = held
+            values[node] = best
+            choices[node] = choice
             change = abs(best - old) - ROUNDING * abs(old)
             largest = max(largest, change / (scale + abs(old - centre)))
     return largest
@@ -84,22 +79,22 @@ def sweep(
 
 @kernel
 def bypass(
-    reward: np.ndarray,
-    successor: np.ndarray,
-    weight: np.ndarray,
-    stopping_value: np.ndarray,
-    feasible: np.ndarray,
+    reward: np.ndarray, successor: np.ndarray, weight: np.ndarray, stopping_value: np.ndarray, feasible: np.ndarray
 ) -> None:
     """Forbid the candidates with under a tenth of their weight on live nodes, and move the others' weight there."""
     size, candidates, slots = weight.shape
-    dying, backwards = True, False
+    dying = True
+    backwards = False
     while True:
-        last, dying, backwards = not dying, False, not backwards
+        last = not dying
+        dying = False
+        backwards = not backwards
         for k in range(size):
             node = size - 1 - k if backwards else k
             has_move = stopping_value[node] > -np.inf
             for candidate in range(candidates if feasible[node] else 0):
-                total, kept = 0.0, 0.0
+                total = 0.0
+                kept = 0.0
                 for slot in range(slots):
                     total += weight[node, candidate, slot]
                     kept += weight[node, candidate, slot] * feasible[successor[node, candidate, slot]]
@@ -135,22 +130,26 @@ def fill_from_feet(
     A foot is shared among the corners of a simplex, and a node's weight on itself is solved out.
 
     """
-    dim, nowhere = len(counts), 1
+    dim = len(counts)
+    nowhere = 1
     for axis in range(dim):
         nowhere *= counts[axis]
-    share, jump = np.empty(dim + 1), np.empty(dim + 1, np.int64)
+    share = np.empty(dim + 1)
+    jump = np.empty(dim + 1, np.int64)
     for lane in range(reward.shape[0]):
         node = (first + lane) // controls
         for hold in range(reward.shape[1]):
             corner = simplex(counts, periodic, position, rising, hold, lane, share, jump)
-            leaving, previous = 1.0 - discount[hold, lane], 1.0
+            leaving = 1.0 - discount[hold, lane]
+            previous = 1.0
             for slot in range(dim + 1):
                 mass = discount[hold, lane] * (previous - share[slot])
                 moves = mass > 0 and corner != node
                 successor[lane, hold, slot] = corner if moves else nowhere
                 weight[lane, hold, slot] = mass if moves else 0.0
                 leaving += mass if moves else 0.0
-                corner, previous = corner + jump[slot], share[slot]
+                corner = corner + jump[slot]
+                previous = share[slot]
             if leaving > 0:
                 reward[lane, hold] = gain[hold, lane] / leaving
                 for slot in range(dim + 1):

@@ -45,14 +45,14 @@ class Lookahead:
     ) -> Lookahead:
         both = np.array([table.controls, table.rivals])
         choices = (
-            np.asarray(model.choices)
-            if not model.traits.continuous_controls
-            else np.unique(np.hstack([*both]), axis=1)
+            np.asarray(model.choices) if not model.traits.continuous_controls else np.unique(np.hstack([*both]), axis=1)
         )
-        model, pairs = model.with_choices(choices), np.zeros((2, mesh.size), np.int32)
+        model = model.with_choices(choices)
+        pairs = np.zeros((2, mesh.size), np.int32)
         for k, choice in enumerate(choices.T):
             pairs[(both == choice[:, None]).all(axis=1)] = k
-        sizes, finite = scales(model), values > -np.inf
+        sizes = scales(model)
+        finite = values > -np.inf
         cautious = values - np.abs(second_differences(mesh, values)).sum(axis=0) / 4
         ruin = cautious.min(where=finite, initial=0) - 100 * window_spread(mesh, values)[1]
         # The holds meet the obstacle itself, so its nodes need not scare off a path that skims it.
@@ -68,12 +68,14 @@ class Lookahead:
         # Every step of a hold is a place to stop, so that no peak of the value is stepped over.
         strides = np.repeat(schedule.strides, schedule.steps)
         schedule = schedule._replace(strides=np.resize(strides, 48), steps=1 * (np.arange(48) < len(strides)))
-        pairs, cautious = rounded_up(pairs), rounded_up(cautious.clip(ruin))
+        pairs = rounded_up(pairs)
+        cautious = rounded_up(cautious.clip(ruin))
         return jax.device_put(cls(model, mesh, pairs, cautious, np.float64(ruin), first_step, schedule))
 
     def __call__(self, state: State) -> Array:
         y = state.y
-        lanes, node = y.shape[1], self.mesh.nearest(y)
+        lanes = y.shape[1]
+        node = self.mesh.nearest(y)
         best, rival = self.pairs[:, node]
 
         def decide_some(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -94,20 +96,21 @@ class Lookahead:
         return jnp.where(best == rival, self.model.choices[:, best], jnp.nan)
 
     def _decide(self, y: States, best: Array, rival: Array) -> Array:
-        choices, lanes = self.model.choices, y.shape[1]
-        count, lane = choices.shape[1], jnp.arange(lanes)
+        choices = self.model.choices
+        lanes = y.shape[1]
+        count = choices.shape[1]
+        lane = jnp.arange(lanes)
         reward, discount, foot = self._hold(
-            jnp.tile(y, count),
-            jnp.repeat(choices, lanes, axis=1),
-            self.first_step,
-            jnp.ones(count * lanes, bool),
+            jnp.tile(y, count), jnp.repeat(choices, lanes, axis=1), self.first_step, jnp.ones(count * lanes, bool)
         )
         # If the table's control breaks a constraint at once, its rival is the one that looks safest.
         at_once = self._total(reward, discount, foot).reshape(count, lanes)
         rival = jnp.where(at_once[best, lane] > -jnp.inf, rival, first_largest(at_once))
 
         first = jnp.concatenate([best, rival]) * lanes + jnp.tile(lane, 2)
-        reward, discount, foot = reward[0, first], discount[0, first], foot[0][:, first]
+        reward = reward[0, first]
+        discount = discount[0, first]
+        foot = foot[0][:, first]
         then = choices[:, jnp.concatenate([best, rival, rival, best])]
         later = self._total(*self._hold(jnp.tile(foot, 2), then, self.schedule, jnp.tile(discount > 0, 2)))
         outcome = reward + discount * jnp.maximum(later.reshape(-1, 2 * lanes).max(axis=0), self.ruin)
@@ -116,8 +119,6 @@ class Lookahead:
     def _total(self, reward: Array, discount: Array, feet: Array) -> Array:
         return reward + discount * jax.vmap(lambda foot: interpolate(self.mesh, self.cautious, foot))(feet)
 
-    def _hold(
-        self, y: States, u: Controls, schedule: HoldSchedule, going: Array
-    ) -> tuple[Array, Array, Array]:
+    def _hold(self, y: States, u: Controls, schedule: HoldSchedule, going: Array) -> tuple[Array, Array, Array]:
         moves = hold(self.model, y, u, self.mesh.cell, schedule, going).transition
         return *worth(moves, y, self.mesh.cell(y)), moves.state.y

@@ -31,7 +31,9 @@ def commitment(cells: int) -> float:
 def tabulate_choices(
     held: HeldChain, policy: DiscretePolicy, choices: np.ndarray, stopping: np.ndarray | None
 ) -> PolicyTable:
-    chain, mesh, holds = held.chain, held.chain.mesh, len(held.lengths)
+    chain = held.chain
+    mesh = held.chain.mesh
+    holds = len(held.lengths)
     stops = None if stopping is None else stopping & (policy.choices == STOP)
     if choices.shape[1] == 1:
         return PolicyTable(np.repeat(choices, chain.size, axis=1), None, stops, False)

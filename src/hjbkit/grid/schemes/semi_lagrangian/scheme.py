@@ -16,12 +16,7 @@ from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.grid.schemes.closure import Closure, Edge, gap_between, weigh_edge
 from hjbkit.grid.schemes.level import Level
 from hjbkit.grid.schemes.regions import beside_thin_walls
-from hjbkit.grid.schemes.semi_lagrangian.assembly import (
-    HeldChain,
-    build_chain,
-    bypass_infeasible_nodes,
-    kept_holds,
-)
+from hjbkit.grid.schemes.semi_lagrangian.assembly import HeldChain, build_chain, bypass_infeasible_nodes, kept_holds
 from hjbkit.grid.schemes.semi_lagrangian.chain import STOP, Chain, DiscretePolicy
 from hjbkit.grid.schemes.semi_lagrangian.evidence import hopeless_nodes
 from hjbkit.grid.schemes.semi_lagrangian.fixed_point import solve_chain
@@ -56,7 +51,8 @@ class SemiLagrangian:
     def bytes_for(self, mesh: TensorMesh) -> float:
         model = self._finite(mesh)
         kept = kept_holds(model, HoldSchedule.of(int(mesh.cells.max()), self.scales))
-        controls, holds = model.choices.shape[1], int(kept.stop - kept.start)
+        controls = model.choices.shape[1]
+        holds = int(kept.stop - kept.start)
         chain = Chain.bytes_per_node(controls * holds, mesh.space.dim + 1)
         return float(mesh.size) * (chain + controls * (60 + 5 * holds) + 300)
 
@@ -140,7 +136,9 @@ def _close_edge(
     held: HeldChain, reflected: DiscretePolicy, precision: float, closure: Closure
 ) -> tuple[DiscretePolicy, Edge]:
     """Solve again with an edge that is worse than any state, so that no plan gains from it."""
-    chain, mesh, free = held.chain, held.chain.mesh, reflected.values
+    chain = held.chain
+    mesh = held.chain.mesh
+    free = reflected.values
     feasible = free > -np.inf
     system = chain.system(reflected)
     visits = occupation(system, start_weights(mesh), precision / 50)
@@ -164,7 +162,8 @@ def interpolation_bias(coarser: Level, mesh: TensorMesh) -> np.ndarray:
     It comes from the coarser level, and is capped so that no node falls below its lowest neighbour. Without
     this charge the chain would gamble, taking short holds for the sake of their spread.
     """
-    coarse, values = coarser.mesh, coarser.values
+    coarse = coarser.mesh
+    values = coarser.values
     finite = values > -np.inf
     added = (coarse.cells / mesh.cells)[:, 0] ** 2 @ second_differences(coarse, values).clip(0) / 8
     above_neighbours = np.where(finite, values, 0) + coarse.largest_near(np.where(finite, -values, values))

@@ -21,7 +21,9 @@ class BoundaryData:
     """Arrays run over the nodes of every regime."""
 
     def __init__(self, model: Model, mesh: TensorMesh, crossing_time: float, forbidden: Array) -> None:
-        self.model, self.mesh, self.crossing_time = model, mesh, crossing_time
+        self.model = model
+        self.mesh = mesh
+        self.crossing_time = crossing_time
         self.states = mesh.states(float(model.horizon) if model.traits.timed else 0.0)
         self.size = len(self.states.t)
         position = np.tile(np.indices(mesh.shape).reshape(len(mesh.shape), -1), mesh.space.regimes)
@@ -61,7 +63,8 @@ class BoundaryData:
             raise Undefined(faulty)
 
     def _survey(self) -> None:
-        model, nothing = self.model, np.full(self.size, -np.inf)
+        model = self.model
+        nothing = np.full(self.size, -np.inf)
         ends = model.traits.can_exit
         tables = tabulate(model, ["target", "obstacle", "stop", "stop_rule", *["exit"] * ends], self.states)
         level, obstacle = (tables.get(region, -nothing) for region in ("target", "obstacle"))
@@ -73,14 +76,9 @@ class BoundaryData:
         self.stopping_value = np.where(self.arrived, tables.get("exit", 0), self.stop)
         if ends:
             np.maximum(
-                self.stopping_value,
-                tables["exit"],
-                out=self.stopping_value,
-                where=self._can_leave() & ~self.must_end,
+                self.stopping_value, tables["exit"], out=self.stopping_value, where=self._can_leave() & ~self.must_end
             )
-        self.require_defined(
-            np.flatnonzero(~(self.stopping_value < np.inf) | np.isnan(level) | np.isnan(obstacle))
-        )
+        self.require_defined(np.flatnonzero(~(self.stopping_value < np.inf) | np.isnan(level) | np.isnan(obstacle)))
         self.stopping_value[self.infeasible] = -np.inf
 
         self.sides = Sides(self._face_kinds.copy(), *np.zeros((2, 2, model.space.dim, 0)))

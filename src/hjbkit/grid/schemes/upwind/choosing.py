@@ -29,7 +29,8 @@ class HamiltonianInputs(NamedTuple):
     @classmethod
     def blank(cls, model: Model, state: State) -> HamiltonianInputs:
         """With a flat value, and nothing in the way."""
-        (dim, count), regimes = state.y.shape, model.space.regimes
+        dim, count = state.y.shape
+        regimes = model.space.regimes
         shapes = (2, dim), (dim, dim), (regimes,), (2, dim), ()
         derivatives = ValueDerivatives(*(np.zeros((*shape, count)) for shape in shapes))
         incumbent = np.full((model.controls.size, count), np.nan)
@@ -49,7 +50,8 @@ def choose(
         return map_lanes(answer_to, inputs, lanes=lanes)
     # Keeping a constraint slows a whole chunk, so the constrained nodes are taken together.
     order = np.argsort(inputs.blocked.any(axis=(0, 1)), kind="stable")
-    answer, back = map_lanes(answer_to, inputs.take(order), lanes=lanes), np.argsort(order)
+    answer = map_lanes(answer_to, inputs.take(order), lanes=lanes)
+    back = np.argsort(order)
     return jax.tree.map(lambda field: field.take(back, -1), answer)
 
 
@@ -70,20 +72,20 @@ def _choose(
     payoff = model.running(y, u)
     running: Reals = jnp.where(feasible | jnp.isnan(payoff), payoff, -jnp.inf)
     rate = model.discount(y, u) + jnp.zeros_like(running)
-    return Coefficients(
-        u, running, model.drift(y, u), covariance(model, y, u), model.switching(y, u), rate
-    ), ~bounded
+    return Coefficients(u, running, model.drift(y, u), covariance(model, y, u), model.switching(y, u), rate), ~bounded
 
 
 def can_leave(model: Model, crossing_time: float, outward: np.ndarray, state: State) -> np.ndarray:
     """Whether some control crosses the face with this normal, (d, 1), at each state on it."""
-    return map_lanes(
-        functools.partial(_can_leave, model, np.float64(crossing_time), outward), state, lanes=128
-    )
+    leaves = functools.partial(_can_leave, model, np.float64(crossing_time), outward)
+    found = map_lanes(functools.partial(leaves, False), state, lanes=128)
+    if model.traits.continuous_controls and not found.all():  # the search takes long to compile
+        found |= map_lanes(functools.partial(leaves, True), state, lanes=128)
+    return found
 
 
-@compiled
-def _can_leave(model: Model, crossing_time: Array, outward: Array, state: State) -> Flags:
+@functools.partial(compiled, static_argnums=3)
+def _can_leave(model: Model, crossing_time: Array, outward: Array, search: bool, state: State) -> Flags:
     model = model.at(state)
     y = state.y
     normal = outward / model.space.width
@@ -94,7 +96,6 @@ def _can_leave(model: Model, crossing_time: Array, outward: Array, state: State)
         variance = total(normal**2 * model.variance(y, u)) * crossing_time
         return jnp.where(variance > FEASIBLE**2, 1 + variance, speed)
 
-    found = jax.vmap(crossing)(model.trials(y)).max(axis=0)
-    if model.traits.continuous_controls:
-        found = jnp.fmax(found, model.control_set(y).maximise(crossing, len(state.t)).value)
-    return found > FEASIBLE
+    if search:
+        return model.control_set(y).maximise(crossing, len(state.t)).value > FEASIBLE
+    return (jax.vmap(crossing)(model.trials(y)) > FEASIBLE).any(axis=0)

@@ -22,9 +22,7 @@ class Episode(NamedTuple):
     system: PolicySystem | None = None  # of one that lasts for ever
 
 
-def upwind_edge(
-    upwind: UpwindOperator, episodes: list[Episode], values: np.ndarray, closure: Closure
-) -> Edge:
+def upwind_edge(upwind: UpwindOperator, episodes: list[Episode], values: np.ndarray, closure: Closure) -> Edge:
     """What the policy would lose if each path that meets the edge ended there, and lost the value's scale."""
     mesh = upwind.mesh
     known = np.where(upwind.infeasible, 0, values)
@@ -46,9 +44,7 @@ def upwind_edge(
         frequency = SUBSTEPS / length
         if system is None:
             system = upwind.system(process, None, known, frequency, frequency * known)
-        returns = np.maximum(
-            system.solve(1.0 * (faces >= 0), 1e-3).values, 1
-        )  # to the edge, per path that meets it
+        returns = np.maximum(system.solve(1.0 * (faces >= 0), 1e-3).values, 1)  # to the edge, per path that meets it
         stage = system, frequency * system.duration, np.where(faces >= 0, 1 / returns, 0)
         stages += [stage] * (SUBSTEPS if frequency else 1)
         face = np.maximum(face, faces)

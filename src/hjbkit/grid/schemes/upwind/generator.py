@@ -48,22 +48,29 @@ def assemble(
     regimes = len(process.switching)
     layer = size // regimes
     width = 4 * dim + regimes + (4 * dim * dim if mixed else 0)
-    entries, columns, starts = (
-        np.empty(size * width),
-        np.empty(size * width, np.int32),
-        np.zeros(size + 1, np.int32),
-    )
-    right, duration, index = np.empty(size), np.zeros(size), np.zeros(dim, np.int64)
-    drift, variance = np.empty(dim), np.empty(dim)
-    jumps, spreads = np.zeros((dim * (dim + 1) // 2, dim), np.int64), np.zeros(dim * (dim + 1) // 2)
-    scaled, basis = np.empty((dim, dim)), np.empty((dim, dim), np.int64)
+    entries = np.empty(size * width)
+    columns = np.empty(size * width, np.int32)
+    starts = np.zeros(size + 1, np.int32)
+    right = np.empty(size)
+    duration = np.zeros(size)
+    index = np.zeros(dim, np.int64)
+    drift = np.empty(dim)
+    variance = np.empty(dim)
+    jumps = np.zeros((dim * (dim + 1) // 2, dim), np.int64)
+    spreads = np.zeros(dim * (dim + 1) // 2)
+    scaled = np.empty((dim, dim))
+    basis = np.empty((dim, dim), np.int64)
     for node in range(size):
         first = starts[node]
         end = first + 1  # the diagonal goes first
-        gain, ending, pace = process.running[node] + equation.source[node], 0.0, 0.0
-        all_smooth, correlated = True, False
+        gain = process.running[node] + equation.source[node]
+        ending = 0.0
+        pace = 0.0
+        all_smooth = True
+        correlated = False
         for axis in range(dim):
-            drift[axis], variance[axis] = process.drift[axis, node], process.covariance[axis, axis, node]
+            drift[axis] = process.drift[axis, node]
+            variance[axis] = process.covariance[axis, axis, node]
             all_smooth &= smooth[axis, node]
             for other in range(axis if mixed else 0):
                 correlated |= process.covariance[axis, other, node] != 0
@@ -72,50 +79,40 @@ def assemble(
         elif correlated:
             _decompose(stencils, process.covariance, node, index, scaled, basis, jumps, spreads)
             end = _oblique(
-                stencils,
-                equation.infeasible,
-                node,
-                index,
-                jumps,
-                spreads,
-                drift,
-                variance,
-                entries,
-                columns,
-                end,
+                stencils, equation.infeasible, node, index, jumps, spreads, drift, variance, entries, columns, end
             )
             for k in range(first + 1, end):
                 pace += entries[k]
 
         for axis in range(dim):
-            at, weights = stencils.offsets[axis, index[axis]], stencils.weights[axis, index[axis]]
+            at = stencils.offsets[axis, index[axis]]
+            weights = stencils.weights[axis, index[axis]]
             before, after = arms(stencils, sides, node, axis, index[axis])
-            speed, spread = drift[axis], variance[axis]
-            left = (
-                max(spread - abs(speed) * (after if speed > 0 else before), 0.0)
-                if before * after > 0
-                else spread
-            )
+            speed = drift[axis]
+            spread = variance[axis]
+            left = max(spread - abs(speed) * (after if speed > 0 else before), 0.0) if before * after > 0 else spread
             for side in range(2):
                 arm = after if side else before
-                rate = (
-                    (max(speed if side else -speed, 0.0) + left / (before + after)) / arm if arm > 0 else 0.0
-                )
+                rate = (max(speed if side else -speed, 0.0) + left / (before + after)) / arm if arm > 0 else 0.0
                 pace += rate
                 if rate > 0 and not smooth[axis, node]:
                     if sides.kind[side, axis, node] == NODE:
-                        entries[end], columns[end] = rate, node + at[1 + 2 * side]
+                        entries[end] = rate
+                        columns[end] = node + at[1 + 2 * side]
                         end += 1
                     else:
-                        gain, ending = gain + rate * sides.payoff[side, axis, node], ending + rate
+                        gain = gain + rate * sides.payoff[side, axis, node]
+                        ending = ending + rate
             for k in range(5 if smooth[axis, node] else 0):
                 rate = speed * weights[AFTER if speed > 0 else BEFORE, k] + spread / 2 * weights[CURVATURE, k]
                 if at[k] != 0 and rate != 0:
-                    entries[end], columns[end] = rate, node + at[k]
+                    entries[end] = rate
+                    columns[end] = node + at[k]
                     end += 1
         for regime in range(regimes):
             if process.switching[regime, node] > 0:
-                entries[end], columns[end] = process.switching[regime, node], node % layer + regime * layer
+                entries[end] = process.switching[regime, node]
+                columns[end] = node % layer + regime * layer
                 pace += entries[end]
                 end += 1
 
@@ -123,7 +120,9 @@ def assemble(
         decay = equation.decay[node] + max(process.discount_rate[node], -(pace + equation.decay[node]) / 2)
         if abs(decay) < 1e-13 * pace:  # less would be lost to rounding
             decay = 1e-13 * pace
-        time, diagonal, flow = 1 / (decay + pace), decay + ending, 0.0
+        time = 1 / (decay + pace)
+        diagonal = decay + ending
+        flow = 0.0
         for k in range(first + 1, end):
             flow += entries[k] * (values[columns[k]] - values[node])
             diagonal += entries[k]
@@ -131,13 +130,13 @@ def assemble(
         going_on = values[node] + time * (gain + flow - (decay + ending) * values[node])
         columns[first] = node
         if equation.infeasible[node] or not going_on > equation.stopping_value[node] + 1e-14 * abs(going_on):
-            entries[first], right[node], end = (
-                1.0,
-                0.0 if equation.infeasible[node] else equation.stopping_value[node],
-                first + 1,
-            )
+            entries[first] = 1.0
+            right[node] = 0.0 if equation.infeasible[node] else equation.stopping_value[node]
+            end = first + 1
         else:
-            entries[first], right[node], duration[node] = diagonal * time, gain * time, time
+            entries[first] = diagonal * time
+            right[node] = gain * time
+            duration[node] = time
         starts[node + 1] = end
         advance(index, stencils.counts)
     return entries[: starts[size]], columns[: starts[size]], starts, right, duration
@@ -170,7 +169,8 @@ def _mixed_terms(
                         * stencils.distances[other, index[other], 3]
                         > 1e-12
                     ):
-                        entries[end], columns[end] = covariance[axis, other, node] * weight, node + offset
+                        entries[end] = covariance[axis, other, node] * weight
+                        columns[end] = node + offset
                         end += 1
     return end
 
@@ -195,12 +195,12 @@ def _decompose(
     dim = len(index)
     for i in range(dim):
         for j in range(dim):
-            scaled[i, j] = covariance[i, j, node] / (
-                _cell(stencils, i, index[i]) * _cell(stencils, j, index[j])
-            )
+            scaled[i, j] = covariance[i, j, node] / (_cell(stencils, i, index[i]) * _cell(stencils, j, index[j]))
             basis[i, j] = i == j
     for attempt in range(30):
-        worst, row, column = 0.5, -1, -1
+        worst = 0.5
+        row = -1
+        column = -1
         dominant = True
         for j in range(dim):
             others = 0.0
@@ -208,7 +208,9 @@ def _decompose(
                 if i != j and scaled[j, j] > 0:
                     others += abs(scaled[i, j])
                     if abs(scaled[i, j]) > worst * scaled[j, j]:
-                        worst, row, column = abs(scaled[i, j]) / scaled[j, j], i, j
+                        worst = abs(scaled[i, j]) / scaled[j, j]
+                        row = i
+                        column = j
             dominant &= others <= scaled[j, j] * (1 + 1e-9)
         if dominant or row < 0:
             break
@@ -228,9 +230,7 @@ def _decompose(
         for j in range(i + 1):
             spreads[slot] = abs(scaled[i, j])
             for k in range(dim):
-                jumps[slot, k] = basis[k, i] + (
-                    0 if i == j else basis[k, j] if scaled[i, j] > 0 else -basis[k, j]
-                )
+                jumps[slot, k] = basis[k, i] + (0 if i == j else basis[k, j] if scaled[i, j] > 0 else -basis[k, j])
                 if i == j and k != i:
                     spreads[slot] = max(spreads[slot] - abs(scaled[i, k]), 0.0)
             slot += 1
@@ -238,7 +238,8 @@ def _decompose(
 
 @inline
 def _cell(stencils: Stencils, axis: int, index: int) -> float:
-    before, after = -stencils.distances[axis, index, 1], stencils.distances[axis, index, 3]
+    before = -stencils.distances[axis, index, 1]
+    after = stencils.distances[axis, index, 3]
     return (before + after) / 2 if before > 0 and after > 0 else before + after
 
 
@@ -264,7 +265,8 @@ def _oblique(
         for axis in range(len(index)):
             length += abs(jumps[slot, axis])
         for axis in range(len(index)):
-            move, (_, before, _, after, _) = jumps[slot, axis], stencils.distances[axis, index[axis]]
+            move = jumps[slot, axis]
+            _, before, _, after, _ = stencils.distances[axis, index[axis]]
             if length == 1:
                 variance[axis] += spreads[slot] * (move * _cell(stencils, axis, index[axis])) ** 2
             elif before < 0 < after:  # on stretched cells, a pair of opposite jumps drifts
@@ -272,14 +274,12 @@ def _oblique(
         for sign in range(-1, 2 if length > 1 and spreads[slot] > 0 else -1, 2):
             landing = node
             for axis in range(len(index)):
-                count, there = stencils.counts[axis], index[axis] + sign * jumps[slot, axis]
-                there = (
-                    there % count
-                    if stencils.periodic[axis]
-                    else max(count - 1 - abs(count - 1 - abs(there)), 0)
-                )
+                count = stencils.counts[axis]
+                there = index[axis] + sign * jumps[slot, axis]
+                there = there % count if stencils.periodic[axis] else max(count - 1 - abs(count - 1 - abs(there)), 0)
                 landing += (there - index[axis]) * stencils.strides[axis]
             if landing != node and not infeasible[landing]:
-                entries[end], columns[end] = spreads[slot] / 2, landing
+                entries[end] = spreads[slot] / 2
+                columns[end] = landing
                 end += 1
     return end

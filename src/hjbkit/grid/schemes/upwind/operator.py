@@ -29,9 +29,7 @@ class UpwindOperator(BoundaryData):
         self._inputs = HamiltonianInputs.blank(model, self.states)
         self._rein = np.ones(self.size)
         past = (self.states.y - np.clip(self.states.y, *mesh.space.window)) / mesh.space.width
-        self._loosest = (
-            1e-6 / (1 + np.abs(past).max(axis=0)) ** 4
-        )  # far out, all speeds are many window widths
+        self._loosest = 1e-6 / (1 + np.abs(past).max(axis=0)) ** 4  # far out, all speeds are many window widths
 
     @property
     def follows_paths(self) -> bool:
@@ -74,30 +72,19 @@ class UpwindOperator(BoundaryData):
         return self._feasible(self._inputs._replace(friction=friction), friction)[0]
 
     def system(
-        self,
-        process: Coefficients,
-        smooth: np.ndarray | None,
-        values: np.ndarray,
-        decay: Array,
-        source: Array = 0.0,
+        self, process: Coefficients, smooth: np.ndarray | None, values: np.ndarray, decay: Array, source: Array = 0.0
     ) -> PolicySystem:
         """Of high order where `smooth`. It ends where that is better, given `values`."""
         nowhere = np.zeros(process.drift.shape, bool)
-        equation = Equation(
-            np.full(self.size, decay), np.full(self.size, source), self.stopping_value, self.infeasible
-        )
+        equation = Equation(np.full(self.size, decay), np.full(self.size, source), self.stopping_value, self.infeasible)
 
         def rows(smooth: np.ndarray) -> tuple[sparse.csr_array, np.ndarray, np.ndarray]:
-            *csr, rhs, duration = assemble(
-                self.stencils, self.sides, smooth, process, equation, values, self.mixed
-            )
+            *csr, rhs, duration = assemble(self.stencils, self.sides, smooth, process, equation, values, self.mixed)
             return sparse.csr_array(tuple(csr), shape=(self.size, self.size)), rhs, duration
 
         matrix, rhs, duration = rows(nowhere if smooth is None else smooth)
         method = Method.for_neighbours(len(nowhere), self.size)
-        return PolicySystem(
-            matrix, rhs, method, duration, None if smooth is None else lambda: rows(nowhere)[0]
-        )
+        return PolicySystem(matrix, rhs, method, duration, None if smooth is None else lambda: rows(nowhere)[0])
 
     def require_bounded(self, runaway: np.ndarray) -> None:
         if runaway.any() and (nodes := self.in_window(runaway)).size:
@@ -111,7 +98,9 @@ class UpwindOperator(BoundaryData):
         """Choose at every node, and mark those as infeasible that can neither go on nor end, layer by layer."""
         process, runaway = self._choose(inputs, None)
         inputs = inputs._replace(friction=np.where(runaway, restraint, inputs.friction))
-        again, layers, deepest = runaway, 0, 0
+        again = runaway
+        layers = 0
+        deepest = 0
         while True:
             if (nodes := np.flatnonzero(again)).size:
                 for field, new in zip(process, self._choose(inputs, nodes)[0], strict=True):
@@ -124,7 +113,8 @@ class UpwindOperator(BoundaryData):
             self.mark_infeasible(dying)
             again = self.mesh.largest_near(dying) & ~self.infeasible
             for node in self.in_window(dying)[:1]:
-                layers, deepest = layers + 1, node
+                layers = layers + 1
+                deepest = node
         is_deep = layers > MOST_LAYERS and self.model.traits.constrained
         if is_deep and not self.follows_paths and self.in_window(~self.infeasible).size:
             raise ProblemError(
@@ -143,9 +133,7 @@ class UpwindOperator(BoundaryData):
             self.model, self.crossing_time, self.constrained, inputs if nodes is None else inputs.take(nodes)
         )
         with np.errstate(invalid="ignore"):
-            motion = (
-                process.drift.sum(axis=0) + process.covariance.sum(axis=(0, 1)) + process.control.sum(axis=0)
-            )
+            motion = process.drift.sum(axis=0) + process.covariance.sum(axis=(0, 1)) + process.control.sum(axis=0)
             motion += process.discount_rate
         sound = (process.running < np.inf) & np.isfinite(motion) & (process.switching >= 0).all(axis=0)
         if not sound.all():
@@ -154,12 +142,11 @@ class UpwindOperator(BoundaryData):
             process.running[~sound] = -np.inf
         return process, runaway
 
-    def _diagnose(
-        self, process: Coefficients, nodes: np.ndarray, unsound: np.ndarray, active: np.ndarray
-    ) -> None:
+    def _diagnose(self, process: Coefficients, nodes: np.ndarray, unsound: np.ndarray, active: np.ndarray) -> None:
         self.require_defined(nodes[unsound & active[nodes]])
         endless, negative = np.zeros((2, self.size), bool)
-        endless[nodes], negative[nodes] = process.running == np.inf, (process.switching < 0).any(axis=0)
+        endless[nodes] = process.running == np.inf
+        negative[nodes] = (process.switching < 0).any(axis=0)
         self.require_bounded(endless & active)
         for node in self.in_window(negative & active)[:1]:
             raise ProblemError(

@@ -52,22 +52,22 @@ class PolicyIteration:
         return self._evaluate(process, self._nowhere(), np.zeros(self.upwind.size), terms, 1.0).values
 
     def solve(
-        self,
-        values: np.ndarray,
-        terms: Terms,
-        precision: float,
-        smooth_terms: Terms | None,
-        least_rounds: int = 1,
+        self, values: np.ndarray, terms: Terms, precision: float, smooth_terms: Terms | None, least_rounds: int = 1
     ) -> Solved:
         """Iterate from `values`. With `smooth_terms`, use high order where smooth, and those terms away from kinks."""
-        upwind, mesh = self.upwind, self.upwind.mesh
+        upwind = self.upwind
+        mesh = self.upwind.mesh
         allowed = self._nowhere() | (self.high_order and smooth_terms is not None)
-        best, stalled, running_away, stalls = np.inf, 0, np.inf, 0
+        best = np.inf
+        stalled = 0
+        running_away = np.inf
+        stalls = 0
         rate = float(upwind.model.discount_rate)
         earlier: Coefficients | None = None
         for round_ in range(300 + 4 * int(mesh.cells.max() ** 0.5)):
             value_scale = value_scales(mesh, np.where(upwind.infeasible, -np.inf, values))
-            scale, self.rounds = value_scale.min(), self.rounds + 1
+            scale = value_scale.min()
+            self.rounds = self.rounds + 1
             smooth = allowed & upwind.clear & smoothness(upwind.stencils, values, scale)
             process, runaway = upwind.best(values, smooth, value_scale, max(self.pace, rate + terms.decay))
             if earlier is not None and stalls > 1:
@@ -79,9 +79,7 @@ class PolicyIteration:
                 allowed = smooth
             now = terms
             if smooth_terms is not None and smooth_terms is not terms:
-                gentle = (smooth | upwind.on_face.any(axis=0) | (np.diagonal(process.covariance).T > 0)).all(
-                    axis=0
-                )
+                gentle = (smooth | upwind.on_face.any(axis=0) | (np.diagonal(process.covariance).T > 0)).all(axis=0)
                 now = Terms(*(np.where(gentle, *pair) for pair in zip(smooth_terms, terms, strict=True)))
             if self.undamped:
                 now = self._braked(
@@ -89,26 +87,27 @@ class PolicyIteration:
                 )
             solved = self._evaluate(process, smooth, values, now, value_scale)
             moves = (
-                np.where(upwind.infeasible, 0, np.abs(solved.values - values) - 1e-12 * np.abs(values))
-                / value_scale
+                np.where(upwind.infeasible, 0, np.abs(solved.values - values) - 1e-12 * np.abs(values)) / value_scale
             )
-            if (
-                upwind.scales.least_discount <= 0 and self.undamped
-            ):  # an endless cost need only be seen to be huge
+            if upwind.scales.least_discount <= 0 and self.undamped:  # an endless cost need only be seen to be huge
                 moves *= value_scale / np.maximum(value_scale, np.abs(values))
             moves *= self._relevance
-            values, change = solved.values, moves.max()
+            values = solved.values
+            change = moves.max()
             if not np.isfinite(change):
                 break
             # Controls may run away for a few rounds, until news of a constraint has reached them.
-            calming, running_away = 0 < runaway.sum() < running_away, runaway.sum()
+            calming = 0 < runaway.sum() < running_away
+            running_away = runaway.sum()
             if change <= precision and round_ + 1 >= least_rounds and solved.converged and not calming:
                 upwind.require_bounded(runaway & ~solved.system.terminal)
                 return solved
             best, stalled = (change, 0) if change < best / 2 else (best, stalled + 1)
             if stalled >= PATIENCE:
                 allowed = allowed & ~mesh.largest_near(moves > change / 4, 2)
-                best, stalled, stalls = np.inf, 0, stalls + 1
+                best = np.inf
+                stalled = 0
+                stalls = stalls + 1
         upwind.require_bounded(runaway)
         raise ConvergenceError(
             f"Policy iteration on {upwind.size:,} nodes did not settle; it moves most at "
@@ -116,9 +115,7 @@ class PolicyIteration:
             "finite value there, or bound the controls."
         )
 
-    def _pinned_at_edge(
-        self, process: Coefficients, earlier: Coefficients, runaway: np.ndarray
-    ) -> Coefficients:
+    def _pinned_at_edge(self, process: Coefficients, earlier: Coefficients, runaway: np.ndarray) -> Coefficients:
         """Controls at the padding's edge are chosen against a cliff that the equation lacks, so they can cycle."""
         pinned = (self.upwind.sides.kind == EDGE).any(axis=(0, 1)) & ~runaway & (process.running > -np.inf)
         return Coefficients(*(np.where(pinned, old, new) for old, new in zip(earlier, process, strict=True)))
@@ -149,9 +146,7 @@ class PolicyIteration:
         following = upwind.system(process, smooth, values, *terms)
         for _ in range(30):  # where to stop is settled without choosing the controls again
             system = replace(following, kept=self.factors)
-            if (
-                upwind.mixed and len(smooth) == 2
-            ):  # long jumps would fill the factors more than high order does
+            if upwind.mixed and len(smooth) == 2:  # long jumps would fill the factors more than high order does
                 system = replace(system, low_order=None)
             values, converged = system.evaluate(values, 1e-4, value_scale)
             if not upwind.model.traits.stopping:

@@ -52,11 +52,7 @@ class UpwindScheme:
     def thorough_cells(self) -> tuple[int, ...]:
         """At a binding constraint a control varies like a square root, which the value's error hardly shows."""
         model = self.model
-        binding = (
-            model.traits.continuous_controls
-            and model.space.faces("constrain").any()
-            and not model.traits.timed
-        )
+        binding = model.traits.continuous_controls and model.space.faces("constrain").any() and not model.traits.timed
         return 4096 if binding else 512, 64, 20, 10
 
     @property
@@ -65,7 +61,8 @@ class UpwindScheme:
         return replace(self, high_order=False)
 
     def bytes_for(self, mesh: TensorMesh) -> float:
-        dim, nodes = mesh.space.dim, float(mesh.size) * mesh.space.regimes
+        dim = mesh.space.dim
+        nodes = float(mesh.size) * mesh.space.regimes
         factors = 130 * math.log2(nodes) * mesh.space.regimes**0.5 if dim == 2 else 0
         slices = min(self._steps(mesh) + 1, MOST_SLICES)
         return nodes * (
@@ -97,20 +94,15 @@ class UpwindScheme:
                 (resample(coarser.mesh, near_finite, mesh) == 0) & (upwind.stopping_value == -np.inf)
             )
         pace = max(float(model.discount_rate), 1 / float(model.horizon)) or 1 / self.scales.crossing_time
-        undamped = (
-            not model.traits.timed
-            and self.scales.least_discount * self.scales.crossing_time < HARDLY_DISCOUNTED
-        )
+        undamped = not model.traits.timed and self.scales.least_discount * self.scales.crossing_time < HARDLY_DISCOUNTED
         iteration = PolicyIteration(upwind, pace, self.high_order, undamped and model.traits.steered)
         if model.traits.timed:
             times, slices, episodes = march(iteration, self._timeline.times(self._steps(mesh)), tolerance)
         else:
             solved = self._steady(iteration, coarser, tolerance)
-            times, slices, episodes = (
-                np.zeros(1),
-                [TimeSlice.of(upwind, solved)],
-                [Episode(solved.process, np.inf, solved.system)],
-            )
+            times = np.zeros(1)
+            slices = [TimeSlice.of(upwind, solved)]
+            episodes = [Episode(solved.process, np.inf, solved.system)]
         values = np.concatenate([piece.values for piece in slices])
         edge = None
         if mesh.space.faces("open").any() and self.high_order:
@@ -121,9 +113,7 @@ class UpwindScheme:
         hopeless = functools.partial(np.full, len(values), is_sure)
         # Policy iteration is Newton's method, so it leaves about the square of the change at which it stops.
         left = (tolerance / 10) ** 2 * model.traits.steered
-        return Level(
-            mesh, values, edge, upwind.saw_target, policy, hopeless, times, True, relative_work, left
-        )
+        return Level(mesh, values, edge, upwind.saw_target, policy, hopeless, times, True, relative_work, left)
 
     def _policy(self, slices: list[TimeSlice]) -> PolicyTable:
         controls = np.hstack([piece.controls for piece in slices])
@@ -135,29 +125,24 @@ class UpwindScheme:
         undiscounted = self.scales.least_discount <= 0
         if undiscounted:
             resting = rest_points(
-                self.model,
-                upwind.mesh,
-                ~upwind.must_end & ~upwind.infeasible,
-                lambda: upwind.stillest().control,
+                self.model, upwind.mesh, ~upwind.must_end & ~upwind.infeasible, lambda: upwind.stillest().control
             )
-            upwind.stopping_value[resting] = np.maximum(
-                upwind.stopping_value[resting], -float(self.model.origin)
-            )
+            upwind.stopping_value[resting] = np.maximum(upwind.stopping_value[resting], -float(self.model.origin))
             upwind.keep_monotone_near(resting)
         # Without a discount, a vanishing one keeps the value of a plan that never ends finite, if huge.
         terms = Terms(undiscounted * 1e-9 / self.scales.longest_crossing)
         values = coarser.guess_for(upwind.mesh) if coarser else iteration.first_values()
         high_order = coarser is not None
         while True:
-            solved = iteration.solve(
-                values, terms, tolerance / 10, terms if high_order else None, least_rounds=2
-            )
+            solved = iteration.solve(values, terms, tolerance / 10, terms if high_order else None, least_rounds=2)
             self._require_fading(upwind, solved)
-            values, endless = solved.values, self._endless(upwind, solved, terms)
+            values = solved.values
+            endless = self._endless(upwind, solved, terms)
             if high_order and not endless.any():
                 return solved
             upwind.mark_infeasible(endless)
-            values, high_order = np.where(upwind.infeasible, 0, values), True
+            values = np.where(upwind.infeasible, 0, values)
+            high_order = True
 
     def _endless(self, upwind: UpwindOperator, solved: Solved, terms: Terms) -> np.ndarray:
         """Where only the vanishing discount keeps the cost finite."""
@@ -168,9 +153,7 @@ class UpwindScheme:
         huge = 1e-3 * np.maximum(running, running.mean()) / terms.decay + 10 * quits
         if self.model.traits.varying_discount:  # far out, a negative rate makes finite values as large
             huge[np.setdiff1d(np.arange(upwind.size), upwind.in_window(going))] = np.inf
-        if (gaining := np.flatnonzero(solved.values > huge)).size and (
-            solved.process.running[going] > 0
-        ).any():
+        if (gaining := np.flatnonzero(solved.values > huge)).size and (solved.process.running[going] > 0).any():
             raise endless_gain(upwind.mesh, gaining)
         return (np.abs(solved.values) > huge) & ~upwind.infeasible
 

@@ -27,7 +27,9 @@ class Timeline:
     @classmethod
     def of(cls, model: Model) -> Timeline:
         horizon = float(model.horizon)
-        samples, changes, jumps = np.linspace(0, horizon, SAMPLES + 1), np.zeros(SAMPLES), []
+        samples = np.linspace(0, horizon, SAMPLES + 1)
+        changes = np.zeros(SAMPLES)
+        jumps = []
         if model.traits.time_varying:
             changes = _changes(model, samples)
             around = np.maximum(np.append(changes[1:], 0), np.append(0, changes[:-1]))
@@ -38,7 +40,8 @@ class Timeline:
             changes[abrupt] = 0
         varied = np.append(0, np.cumsum(changes)) / max(changes.sum(), 2)
         edges = sorted({0.0, horizon, *(jump for jump in jumps if jump < horizon * (1 - 1e-6))}, reverse=True)
-        share, periods = np.linspace(0, 1, SAMPLES), []
+        share = np.linspace(0, 1, SAMPLES)
+        periods = []
         for late, early in itertools.pairwise(edges):
             times = early + (late - early) * (1 - 1.25 * share**2 / (share + 0.25)).clip(0)
             weight = max((late - early) / horizon, 0.3 / math.sqrt(len(edges)))
@@ -61,14 +64,10 @@ class Timeline:
 def _changes(model: Model, times: np.ndarray) -> np.ndarray:
     """The most that any function changes from each time to the next at a few states, relative to its size."""
     states = model.space.in_all_regimes(model.space.sample(3))
-    everywhen = states.take(np.tile(np.arange(len(states.t)), len(times)))._replace(
-        t=np.repeat(times, len(states.t))
-    )
+    everywhen = states.take(np.tile(np.arange(len(states.t)), len(times)))._replace(t=np.repeat(times, len(states.t)))
     changes = np.zeros(len(times) - 1)
     for output in probe(model, everywhen).values():
         series = np.nan_to_num(output, posinf=0, neginf=0).reshape(-1, len(times), len(states.t))
         if series.any():
-            changes = np.maximum(
-                changes, np.abs(np.diff(series, axis=1)).max(axis=(0, 2)) / np.abs(series).max()
-            )
+            changes = np.maximum(changes, np.abs(np.diff(series, axis=1)).max(axis=(0, 2)) / np.abs(series).max())
     return changes
