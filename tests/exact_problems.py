@@ -64,8 +64,9 @@ def on_the_way(cost, distance, time, rate):
 def homing(random):
     """Run to a point between the nodes, and rest there."""
     rate, power = spread(random, 1e-3, 3) * (random.random() < 0.9), int(random.choice([1, 1, 2]))
+    window = np.add(around_zero(random), 2.1 * (random.random() < 0.15))  # at times it lies outside
     return Plain(
-        around_zero(random),
+        window,
         lambda y: on_the_way(lambda d: d**power, abs(y), abs(y), rate),
         rate,
         running=lambda y, u, p: jnp.abs(y) ** power,
@@ -99,7 +100,7 @@ def homing_with_effort(random):
 
 
 def noisy_homing(random):
-    rate, noise = spread(random, 0.01, 3), spread(random, 0.1, 1.5)
+    rate, noise = spread(random, 0.01, 3), spread(random, 0.003, 1.5)
     root = (1 - np.sqrt(1 + 2 * rate * noise**2)) / noise**2
     return Plain(
         around_zero(random),
