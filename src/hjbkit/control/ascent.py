@@ -10,6 +10,7 @@ import numpy as np
 from hjbkit.runtime.arrays import Array, Controls, States, first_largest, select
 
 MOST_ROUNDS = 60
+"""Far from its top Newton's method only doubles its way, and this many doublings cover 1e18."""
 SIZES = 10.0 ** np.arange(-12, 13)
 """In the control's own unit."""
 PRECISION = 1e-8

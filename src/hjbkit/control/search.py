@@ -16,7 +16,9 @@ import numpy as np
 from hjbkit.runtime.arrays import Array, Controls, first_largest, select
 
 SCAN = 25
+"""One point for each power of ten of a half line. It is odd, so that a side's middle is among them."""
 PRECISION = 1e-11
+"""A gain below this share of the score ends the climb. The control is then known to its root, 3e-6."""
 
 _LINEAR = np.linspace(0, 1, SCAN)
 _NEAR_ENDS = np.concatenate([[0], np.geomspace(1e-9, 0.5, SCAN // 2)])

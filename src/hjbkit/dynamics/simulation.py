@@ -26,15 +26,20 @@ from hjbkit.runtime.devices import devices
 from hjbkit.runtime.threads import CORES, long_call, on_all_cores
 
 STEPS_PER_CROSSING = 600
+"""Holding a control is of first order, so this keeps its loss near the grid's default error of 1e-3."""
 STEPS_PER_SWITCH = 24
+"""A switch is then late by 2% of a stay, on average."""
 MOST_STEPS_FOR_SWITCHES = 10**5
+"""A tenth of `MOST_DEFAULT_STEPS`, which leaves room for the `OVERTIME`."""
 UNDISCOUNTED_CROSSINGS = 50
 NOTHING_LEFT = 1e-7
+"""The discount at which a bounded payoff's rest is below single precision."""
 OVERTIME = 10
 """How many times longer paths may run while a growing payoff makes up for the discount."""
 MOST_DEFAULT_STEPS = 10**6
 MOST_RECORDS = 2048
 MOST_RECORDED_NUMBERS = 2**25
+"""256 MB."""
 
 ENDINGS = np.array(["duration", *(event.name.lower() for event in list(Event)[1:])])
 

@@ -26,7 +26,9 @@ from hjbkit.runtime.arrays import TINY, Array, spread_points
 CELLS = ((128, 4096), (24, 160), (12, 40), (6, 16))
 """By dimension: of the survey that finds the padding, and of the finest mesh."""
 MOST_SURVEYED = 300_000
+"""Nodes: about what one factorisation of a few seconds takes."""
 NEGLIGIBLE = 1e-7
+"""The mass that may lie outside the padding: below the error of the finest mesh, 1 / 4096²."""
 RESOLUTION = 32
 """Laws are compared on at most this many cells an axis, so that a point mass converges too."""
 

@@ -26,6 +26,7 @@ from hjbkit.solution.solution import Solution
 MOST_STATES = 4
 DEFAULT_TOLERANCE = 1e-3
 ROUGH = 2e-2
+"""An error above this gets advice."""
 UNPROVEN = (
     "where both the value and `error` are infinite, no feasible path was found, but there may be one: "
     "widen a small target, or narrow the window"

@@ -17,7 +17,9 @@ from hjbkit.runtime.arrays import Array, is_traced, static
 from hjbkit.runtime.compilation import compiled
 
 MOST_LIFTED = 64
+"""Each lifted number is one more argument of every compiled call."""
 QUICK_POWERS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3)
+"""XLA turns these into products and roots, so they stay in the code."""
 RULE_DEPTH = 2
 """The highest derivative that is taken of a model function."""
 

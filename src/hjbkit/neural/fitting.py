@@ -1,4 +1,4 @@
-"""Fitting the network to a round of lessons."""
+"""Fitting the network to a round of targets."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ class Learner(NamedTuple):
 def fit(
     critic: Critic, learner: Learner, targets: TrainingTargets, rate: Array, span: Array, key: Array
 ) -> tuple[list[Array], Learner, Array]:
-    """One pass over the lessons. Gives the weights' mean over about `span` passes, the learner, and the loss."""
+    """One pass over the targets. Gives the weights' mean over about `span` passes, the learner, and the loss."""
 
     def moved(weights: list[Array], step: Array, ways: Any) -> list[Array]:
         return [weight + step.astype(weight.dtype) * way for weight, way in zip(weights, ways, strict=True)]

@@ -17,7 +17,7 @@ OVERFLOW = float(np.finfo(np.float32).max)
 
 
 class Survey(NamedTuple):
-    """The usable lessons in the window."""
+    """The usable targets in the window."""
 
     values: np.ndarray
     paces: np.ndarray

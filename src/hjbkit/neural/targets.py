@@ -56,7 +56,7 @@ class _Row(NamedTuple):
 def gather(
     critic: Critic, with_gradients: bool, starts: State, tempo: Tempo, idle_payoff: Array, key: Array
 ) -> tuple[TrainingTargets, State]:
-    """One round of lessons, and where the next starts. A running payoff below `idle_payoff` counts as none."""
+    """One round of targets, and where the next starts. A running payoff below `idle_payoff` counts as none."""
     model = critic.model
     lanes = len(starts.t)
     starts = spread(starts)

@@ -1,4 +1,4 @@
-"""The training loop of `Neural`: gather lessons, fit them, and now and then take stock."""
+"""The training loop of `Neural`: gather targets, fit them, and now and then take stock."""
 
 import time
 from collections.abc import Callable

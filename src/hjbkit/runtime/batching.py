@@ -9,7 +9,9 @@ from hjbkit.runtime.arrays import FEW_ROWS, Array, is_traced
 from hjbkit.runtime.threads import on_all_cores
 
 FEW_LANES = 4
+"""One vector of float64 in 256 bits."""
 MANY_LANES = 2048
+"""Enough to hide the cost of a call, and few enough for a step's arrays to stay in the cache."""
 
 
 def chunks(count: int, lanes: int | None = None) -> list[tuple[np.ndarray, int]]:

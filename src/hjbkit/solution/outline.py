@@ -17,6 +17,7 @@ from hjbkit.runtime.arrays import FEW_ROWS, States, spread_points
 from hjbkit.runtime.settings import float64
 
 PROBES = 128
+"""A change to the model on a twentieth of the window is then missed once in a thousand times."""
 
 
 @dataclass(frozen=True)

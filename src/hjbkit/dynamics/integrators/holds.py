@@ -15,6 +15,7 @@ from hjbkit.model.scales import Scales
 from hjbkit.runtime.arrays import Array, Controls, Reals, States, select
 
 MAX_HOLDS = 8
+"""They double, so the longest spans 128 cells."""
 ROUGHNESS = 0.1
 """The largest error bound of an accepted step, in cells."""
 

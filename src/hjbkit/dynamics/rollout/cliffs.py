@@ -17,6 +17,7 @@ from hjbkit.model.space import State
 from hjbkit.runtime.arrays import Array, Controls, Reals, first_largest
 
 SHARES = np.linspace(0, 1, 9)
+"""Where along a hold the payoff is read. A cliff is placed to an eighth of it."""
 
 
 def clear_of_cliffs(model: Model, value: Callable[[State], Array], state: State, greedy: Controls, dt: Reals) -> Array:

@@ -22,9 +22,11 @@ from hjbkit.runtime.arrays import TINY
 from hjbkit.runtime.progress import log
 
 LARGE_GAP = 0.05
+"""A truncation error above this is no answer, and `Grid` raises."""
 FAR_FROM_ZERO = 1 / 16
 """A value is, if its range is below this share of its size."""
 MOST_NODES = 2**26
+"""Rows of up to 32 entries can still be indexed by 32-bit integers."""
 
 
 class MeshSequence:

@@ -14,6 +14,7 @@ from hjbkit.model.probing import tabulate
 SLIM = 1e-3
 """The chance that interpolation's spread carries a path three standard deviations off its way."""
 MOST_PASSES = 64
+"""Stopping sooner only leaves fewer nodes proven."""
 
 
 def hopeless_nodes(model: Model, chain: Chain) -> np.ndarray:

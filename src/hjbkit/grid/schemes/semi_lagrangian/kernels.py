@@ -7,6 +7,7 @@ from hjbkit.grid.schemes.semi_lagrangian.chain import STOP
 from hjbkit.runtime.compilation import inline, kernel
 
 ROUNDING = 1e-13
+"""What the sums of a row, each divided by its chance of leaving, can lose of a value."""
 
 
 @inline

@@ -16,6 +16,7 @@ from hjbkit.grid.schemes.semi_lagrangian.fixed_point import solve_chain
 from hjbkit.grid.schemes.semi_lagrangian.kernels import regrets
 
 TIE = 1e-6
+"""A regret below this share of the value's range is lost in its single precision."""
 FINE_ENOUGH = 32
 """On fewer cells, looking ahead would chase the ripples of interpolation."""
 

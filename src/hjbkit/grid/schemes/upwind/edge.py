@@ -12,6 +12,7 @@ from hjbkit.grid.schemes.upwind.generator import Coefficients
 from hjbkit.grid.schemes.upwind.operator import UpwindOperator
 
 SUBSTEPS = 4
+"""Implicit steps in an episode. They spread its length by a half, which an estimate of the edge's weight can bear."""
 
 
 class Episode(NamedTuple):

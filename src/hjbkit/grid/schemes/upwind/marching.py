@@ -15,6 +15,7 @@ from hjbkit.model.probing import Undefined, faulty_states, tabulate
 from hjbkit.runtime.arrays import spread_points
 
 MOST_SLICES = 129
+"""Times that are kept. Linear interpolation between them errs by about 1 / (8 · 128²), or 1e-5."""
 EPISODES = 5
 STABLE_GROWTH = 2.0
 """The two-step formula needs each step to be not much longer than the last."""

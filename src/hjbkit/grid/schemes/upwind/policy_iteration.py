@@ -28,7 +28,7 @@ class Terms(NamedTuple):
 
 
 class Solved(NamedTuple):
-    values: np.ndarray  # zero at dead nodes
+    values: np.ndarray  # zero at infeasible nodes
     process: Coefficients
     system: PolicySystem
     converged: bool

@@ -25,6 +25,7 @@ from hjbkit.model.probing import describe
 from hjbkit.model.scales import HARDLY_DISCOUNTED, Scales
 
 USUAL_ROUNDS = 5
+"""Of policy iteration from a coarser level's values, which `effort` assumes."""
 
 
 @dataclass(frozen=True)
