@@ -104,3 +104,29 @@ def test_files_sweeps_and_environments_know_the_function(tmp_path):
 @pytest.mark.slow
 def test_a_network_prices_the_bond():
     assert_accurate(hk.solve(BOND.problem, hk.Neural()), BOND.exact_value, 1e-2)
+
+
+@pytest.mark.parametrize("controls", [hk.Box(-1, 1), hk.Choices([-1, 1])])
+def test_a_rate_may_vanish_between_the_nodes(controls):
+    def distance(x):
+        return jnp.abs(x[0] - 0.3137)
+
+    problem = hk.Problem(
+        states=[hk.Axis("x", -1, 1)],
+        controls=controls,
+        drift=lambda x, u: u,
+        objective=hk.Minimize(running=distance, discount_rate=distance),
+    )
+    assert_accurate(hk.solve(problem), lambda x: -np.expm1(-((x[:, 0] - 0.3137) ** 2) / 2))
+    constant = hk.solve(problem.replace(discount_rate=lambda x: 0.01))
+    assert constant.value(0.3137) == pytest.approx(0, abs=1e-6)
+
+
+def test_a_rate_may_be_negative_in_the_padding_alone():
+    problem = hk.Problem(
+        states=[hk.Axis("x", 0.1, 1)],
+        drift=lambda x: 0.5 - x,
+        objective=hk.Maximize(running=1.0, discount_rate=lambda x: x[0]),
+    )
+    exact = integrate.quad(lambda t: np.exp(-t / 2 - 0.4 * np.expm1(-t)), 0, np.inf)[0]
+    assert hk.solve(problem).value([0.5, 0.1]) == pytest.approx([2, exact], abs=1e-4)

@@ -100,3 +100,25 @@ def test_noise_meets_a_target_that_lies_between_the_nodes():
         objective=hk.Minimize(running=1.0, discount_rate=0),
     )
     assert hk.solve(problem).value([0.2, 0.7]) == pytest.approx([0.2 * 0.2142, 0.3 * 0.2858], abs=1e-5)
+
+
+def test_a_target_past_the_padding_is_not_called_out_of_reach():
+    problem = hk.Problem(
+        states=[hk.Axis("x", 0, 2), hk.Axis("y", -1, 1, "reflect")],
+        controls=hk.Choices([0.5, 1]),
+        drift=lambda x, u: (u, 0),
+        target=lambda x: 1 + 100 * x[1] ** 2 - x[0],
+        objective=hk.Minimize(running=1.0, discount_rate=0),
+    )
+    assert_no_false_claim(problem, hk.Grid(points=33), lambda x: np.ones(len(x), bool))
+
+
+def test_an_exit_too_rare_to_compute_shows_in_the_error():
+    problem = hk.Problem(
+        states=[hk.Axis("x", -1, 1, "exit")],
+        drift=lambda x: -x,
+        diffusion=0.2,
+        objective=hk.Maximize(exit=lambda x: 1.0 * (x[0] > 0), discount_rate=0),
+    )
+    solution = hk.solve(problem, hk.Grid(points=257))
+    assert abs(solution.value(0.0) - 0.5) <= 3 * solution.error(0.0)

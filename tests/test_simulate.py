@@ -191,3 +191,15 @@ def test_regimes_may_switch_far_faster_than_the_steps():
         objective=hk.Maximize(running=lambda x, regime: 1.0 * regime, discount_rate=1),
     )
     assert_mean(hk.simulate(problem, None, 0.5, paths=8, record=False).returns, 4 / 7, slack=1e-3)
+
+
+def test_a_step_over_many_switches_keeps_their_variance():
+    """A speed of ±1 that flips at the rate λ spreads like a Brownian motion with the variance t / λ."""
+    problem = hk.Problem(
+        states=[hk.Axis("x", -1, 1)],
+        drift=lambda x, regime: 2.0 * regime - 1,
+        regimes=1e3 * np.array([[-1, 1], [1, -1]]),
+        objective=hk.Maximize(final=lambda x: x[0] ** 2, horizon=10),
+    )
+    for dt in (0.001, 0.02):
+        assert_mean(hk.simulate(problem, None, 0.0, paths=2000, dt=dt, record=False).returns, 0.01, slack=1e-4)

@@ -119,3 +119,10 @@ def test_a_moment_is_infinite_just_where_the_tails_say_so():
     moments = found.expect(lambda x: jnp.array([1, 1, 1, 1, -1]) * x ** jnp.array([1, 2, 3, 4, 5]))
     assert moments[:3] == pytest.approx([1, 2.5 / 1.5, 2.5**2 / 0.75], rel=5e-3)
     assert moments[3:].tolist() == [np.inf, -np.inf]
+
+
+def test_an_exponential_moment_may_be_infinite():
+    found = law([hk.Axis("x", 0, 5, ("reflect", "open"))], drift=-0.5, diffusion=1.0)
+    assert found.expect(lambda x: 1e6 + jnp.exp(jnp.array([0.5, 1.1]) * x)) == pytest.approx(
+        [1e6 + 2, np.inf], abs=0.01
+    )

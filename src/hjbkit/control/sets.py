@@ -250,6 +250,7 @@ class BallSet(_ContinuousSet):
         return jnp.stack([*jnp.tan(jnp.arctan2(jnp.stack(tails[1:]), u[:-1]) / 4), tails[0]])
 
     def nearest(self, u: Controls) -> Controls:
+        u = u / jnp.maximum(jnp.abs(u).max(axis=0) / self.radius, 1)  # so that no square overflows
         return u / jnp.sqrt(jnp.maximum(total(u**2) / self.radius**2, 1))
 
 

@@ -95,3 +95,15 @@ def next_regime(model: Model, y: States, u: Controls, dt: Reals, key: Array) -> 
     chances = switch_chances(model, y, u, dt)
     passed = jnp.sum(jax.random.uniform(key, dt.shape) >= jnp.cumsum(chances, axis=0), axis=0)
     return jnp.where(passed < len(chances), passed, model.regime)
+
+
+def regime_blend(model: Model, y: States, u: Controls, dt: Array) -> Array:
+    """The weight (regimes, lanes) that each other regime gets in a step that outlasts many switches.
+
+    Holding one regime through a step of z relaxation times multiplies the variance of what it drives by
+    (z/2) coth(z/2). These weights shrink its lead over the others by the root of that, and keep the long-run mean.
+    """
+    generator = model.call(model.functions.regimes, y, u)
+    z = -dt * sum(generator[k, k] for k in range(len(generator))) / (len(generator) - 1)
+    lead = jnp.sqrt(jnp.tanh(z / 2) / (z / 2))
+    return switch_chances(model, y, u, dt + 0 * z) * jnp.where(z > 0, (lead - 1) / jnp.expm1(-z), 0)

@@ -50,6 +50,9 @@ def seek_steady_state(model: Model, speed: Array, state: State, cell: States) ->
     """A state near each at which the drift can vanish, and the running payoff there; -inf if there is none."""
     y, payoff, found = _balance(model, speed, state, cell)
     y = model.space.confine(y)
+    if model.traits.varying_discount and not (model.is_steering("discount_rate") or model.traits.timed):
+        rate = model.at(state).discount(y, model.at(state).trials(y)[0])
+        payoff *= jnp.where(rate > 0, model.discount_rate / rate, jnp.nan)  # what is worth as much at the typical rate
     return y, jnp.where(found & (event_at(model.at(state), y) == 0) & jnp.isfinite(payoff), payoff, -jnp.inf)
 
 

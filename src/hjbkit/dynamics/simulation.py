@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hjbkit.dynamics.chance import RARE
 from hjbkit.dynamics.events import Event
 from hjbkit.dynamics.walk import BLOCK, Clock, Walk, walk_on
 from hjbkit.errors import ProblemError
@@ -93,7 +94,7 @@ def simulate(
         raise ProblemError("`x0` holds no state. Give at least one.")
     paths = as_count("`paths`", paths)
     seed = as_count("`seed`", seed, least=0)
-    clock = _clock(model if problem.model.traits.continuous_controls else problem.model, t, dt, duration)
+    clock, fast_regimes = _clock(model if problem.model.traits.continuous_controls else problem.model, t, dt, duration)
     open_ended = duration is None and not model.traits.timed
     # Without chance all paths from a start are alike, and one is enough.
     random = model.traits.random or model.traits.random_exit
@@ -123,7 +124,7 @@ def simulate(
         walk, key = jax.device_put((walk, jax.random.key(generator.integers(2**63))), placed.sign.device)
         for first in itertools.count(0, BLOCK):
             before = walk.total
-            walk, trail = walk_on(placed, walk, clock, first, key)
+            walk, trail = walk_on(placed, fast_regimes, walk, clock, first, key)
             recorder.add(first, trail, used)
             if _is_over(model, walk, clock) or (open_ended and _has_faded(model, walk, before, clock)):
                 break
@@ -156,7 +157,8 @@ def _lanes(count: int) -> int:
     return 8 if count <= 32 else 256
 
 
-def _clock(model: Model, start: float, dt: float | None, duration: float | None) -> Clock:
+def _clock(model: Model, start: float, dt: float | None, duration: float | None) -> tuple[Clock, bool]:
+    """Also says whether a step outlasts the regimes."""
     sizes = scales(model)
     rate = float(model.discount_rate)
     left = float(model.horizon) - start
@@ -171,10 +173,11 @@ def _clock(model: Model, start: float, dt: float | None, duration: float | None)
         expected = duration = UNDISCOUNTED_CROSSINGS * sizes.longest_crossing
     if dt is None:
         dt = 1 / (STEPS_PER_CROSSING * max(1 / sizes.crossing_time, rate / 2, 1 / (duration or 1)))
-        if sizes.switching_rate:  # the chances of the regimes are exact for any step, so long runs may cut fewer
+        if sizes.switching_rate:  # a long run may step over them, as `regime_blend` makes up for that
             dt = min(dt, max(1 / (STEPS_PER_SWITCH * sizes.switching_rate), expected / MOST_STEPS_FOR_SWITCHES))
     end = float(model.horizon) if duration == left else start + duration
-    return Clock(np.float64(start), np.float64(as_positive("`dt`", dt)), np.float64(end))
+    dt = as_positive("`dt`", dt)
+    return Clock(np.float64(start), np.float64(dt), np.float64(end)), sizes.switching_rate * dt > RARE
 
 
 def _is_over(model: Model, walk: Walk, clock: Clock) -> bool:

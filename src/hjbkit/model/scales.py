@@ -8,7 +8,7 @@ import numpy as np
 
 from hjbkit.control.sets import FEW_CONTROLS, BoxSet
 from hjbkit.model.model import Model
-from hjbkit.model.probing import probe, scattered
+from hjbkit.model.probing import landmarks, probe, scattered
 from hjbkit.model.space import State
 from hjbkit.runtime.settings import float64
 
@@ -16,8 +16,8 @@ HARDLY_DISCOUNTED = 0.05
 """A discount per window crossing below which the cost of going round in circles adds up."""
 UNITS = 2.0 ** np.arange(-64, 65, 2)
 """The sizes that an unbounded control may turn out to have: from 5e-20 to 2e19."""
-IDLE = UNITS[0] ** 2
-"""A size at which no control does anything."""
+IDLE = 2.0**-512
+"""A size at which no control does anything, even through a root."""
 
 
 class Scales(NamedTuple):
@@ -32,6 +32,8 @@ class Scales(NamedTuple):
     switching_rate: float
     least_discount: float
     """The lowest discount rate in the window."""
+    discounted: bool
+    """Whether the rate is positive wherever the state can go, beyond what sampling could miss."""
 
 
 @float64
@@ -60,7 +62,17 @@ def scales(model: Model) -> Scales:
         running_range=float(np.ptp(running)) if running.size else 0.0,
         switching_rate=float(np.nanmax(np.abs(moving.get("regimes", 0)))),
         least_discount=float(np.nanmin(outputs.get("discount_rate", rate))),
+        discounted=_is_always_positive(model) if model.traits.varying_discount else rate > 0,
     )
+
+
+def _is_always_positive(model: Model) -> bool:
+    """A zero between the samples shows as a least rate that is small against the rate's range."""
+    near = landmarks(model)
+    rates = probe(model, near)["discount_rate"]
+    far = [near._replace(y=model.space.magnified(near.y, factor)) for factor in (3, 30)]
+    beyond = [probe(model, state)["discount_rate"] for state in far]
+    return bool(np.nanmin(rates) > (np.nanmax(rates) - np.nanmin(rates)) / 20 and not np.any(np.less_equal(beyond, 0)))
 
 
 def in_own_units(model: Model) -> Model:

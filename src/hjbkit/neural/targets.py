@@ -142,7 +142,7 @@ def _one_step_back(
 
     if not model.traits.timed:  # without a discount, only rest ties the value down
         idle = (jnp.abs(moved.reward) <= idle_payoff * moved.duration) & (moved.event == 0)
-        value, gradient = settled((model.discount_rate == 0) & _is_still(model, row, tempo) & idle, 0.0, jnp.nan)
+        value, gradient = settled((row.leg.step.discount_rate == 0) & _is_still(model, row, tempo) & idle, 0.0, jnp.nan)
     if model.traits.stopping:
         payoff, pull_back = jax.vjp(model.stop_payoff, state.y)
         stops = critic.stops(state) if model.traits.stop_rule else payoff > value

@@ -88,7 +88,7 @@ class Problem(KnownKeywords):
         return (0,) if self.binder.control_shape is None else self.binder.control_shape
 
     def closed_loop(self, policy: Any, stop: Any = None) -> Model:
-        """The model under a solution's policy, a user's feedback law or a constant control."""
+        """The model under a solution's policy, a user's function or a constant control."""
         is_users = not hasattr(policy, "normal_form")
         stop_rule = None
         if not is_users:
@@ -104,6 +104,8 @@ class Problem(KnownKeywords):
             stop_rule = self.binder.bind("stop rule", stop if callable(stop) else lambda x: stop)
         require_timeless(self.model, {"policy": feedback, "stop_rule": stop_rule})
         closed = jax.device_put(self.model.following(feedback, stop_rule))
+        if closed.is_steering("discount_rate"):  # its typical size is now that under the policy
+            closed = jax.device_put(in_own_units(closed))
         if is_users and isinstance(self.controls, Choices):
             _require_choices(closed, self.controls)
         return closed
@@ -140,7 +142,7 @@ def _require_choices(closed: Model, controls: Choices) -> None:
     needed = ~in_region(closed, state, "target", "obstacle")
     for lane in np.flatnonzero((gaps > 1e-6 * np.abs(choices).max()) & needed)[:1]:  # more than float32 rounds
         raise ProblemError(
-            f"`policy` returns {asked[:, lane].squeeze().round(6).tolist()} at {describe(closed, state, lane)}, which "
+            f"`policy` returns {asked[:, lane].squeeze().tolist()} at {describe(closed, state, lane)}, which "
             f"is not among the `Choices` {controls.values.tolist()!r:.80}. Add it to them, or use a `Box`."
         )
 

@@ -46,7 +46,7 @@ class Table:
         bounds: np.ndarray,
         infeasible: np.ndarray,
     ) -> Table:
-        """Dead nodes take the law of the nearest live one."""
+        """Infeasible nodes take the law of the nearest feasible one."""
         rows = np.column_stack([means, variance, 0 * infeasible])
         if infeasible.any():
             infeasible = mesh.layers(infeasible)

@@ -31,6 +31,8 @@ ANY_SHAPE = Wanted("a number or an array", lambda found: found)
 TAIL = 1e-4
 """The share of a mean that may lie at the edge of the padding."""
 ROUGH = 0.01
+"""A share of a mean that must not be left out."""
+TOO_FAR_OUT = "The mean lies so far out in the law's tails that it cannot be told from an infinite one."
 UNRESOLVED = 0.25
 """An error in mass that leaves no law to speak of."""
 
@@ -78,10 +80,18 @@ class StationaryDistribution:
         if (_tail_shares(run.finest, fine) > TAIL).any():
             run, endless = self._with_tails(terms)
             coarse, fine = map(terms, _last_two(run))
+            # The survey's wide cells cut a thin tail off, and only the finest mesh shows that it was still rising.
+            left_out = _tail_shares(run.finest, fine).max(axis=(1, 2, 3))
+            endless = np.where((endless == 0) & (left_out > 0.5), np.copysign(np.inf, fine.sum(axis=1)), endless)
+            if (left_out[endless == 0] > ROUGH).any():
+                raise AccuracyError(TOO_FAR_OUT)
+        reached = run.finest.masses > 0
+        results = fine[:, reached] / run.finest.masses[reached]
         with np.errstate(invalid="ignore"):
             coarse = coarse.sum(axis=1)
             fine = fine.sum(axis=1)
             means = np.where(np.isfinite(coarse + fine), fine + run.ahead * (fine - coarse), fine)
+        means = means.clip(results.min(axis=1), results.max(axis=1))  # so no chance is negative
         return np.where(endless == 0, means, endless).reshape(function.shape)[()]
 
     def _terms(self, function: ModelFunction, grid: Masses) -> np.ndarray:
@@ -113,9 +123,7 @@ class StationaryDistribution:
         stuck = (shares[-1] > ROUGH) & (shares[-1] > 0.8 * shares[max(len(shares) - 2, 0)])
         is_endless = stuck.any(axis=(1, 2, 3))
         if (shares[-1][~is_endless] > ROUGH / 10).any():
-            raise AccuracyError(
-                "The mean lies so far out in the law's tails that it cannot be told from an infinite one."
-            )
+            raise AccuracyError(TOO_FAR_OUT)
         signs = np.array([found.mesh.outer_sums(np.sign(row)) for row in parts]) * stuck
         rising, falling = ((side * signs > 0).any(axis=(1, 2, 3)) for side in (1, -1))
         endless = np.select([rising & falling, rising, falling], [np.nan, np.inf, -np.inf], 0)
@@ -135,7 +143,13 @@ def _as_shares(terms: np.ndarray) -> np.ndarray:
 
 def _tail_shares(grid: Masses, terms: np.ndarray) -> np.ndarray:
     """Of each entry's mean, that which lies at each face's edge, (entries, 2, d, 1)."""
-    return np.array([grid.mesh.outer_sums(row) for row in _as_shares(terms)]) * (grid.mesh.padding > 2)
+    with np.errstate(invalid="ignore"):  # a constant in the function must not dwarf its tails
+        likeliest = grid.masses.argmax()
+        centred = (
+            terms - np.nan_to_num(terms[:, [likeliest]] / grid.masses[likeliest], posinf=0, neginf=0) * grid.masses
+        )
+    centred[np.abs(centred) <= 4 * np.finfo(float).eps * np.abs(terms)] = 0
+    return np.array([grid.mesh.outer_sums(row) for row in _as_shares(centred)]) * (grid.mesh.padding > 2)
 
 
 @compiled

@@ -5,17 +5,30 @@ import jax.numpy as jnp
 
 from hjbkit.dynamics.chance import bridge, next_regime, normal_draws
 from hjbkit.dynamics.events import Arc, Event, Transition, at_horizon, conclude, event_at, is_blocked, margin
-from hjbkit.dynamics.integrators.runge_kutta import flow, flow_to_event
+from hjbkit.dynamics.integrators.runge_kutta import annuity, flow, flow_to_event
 from hjbkit.model.model import Model
 from hjbkit.runtime.arrays import Array, Controls, Flags, Reals, States, select
 
 
-def held_step(model: Model, y: States, u: Controls, dt: Reals, stops: Flags, quantile: Reals, key: Array) -> Transition:
-    """Over `dt`, or to the first event. `quantile` is that of a random exit payoff."""
+def held_step(
+    model: Model,
+    y: States,
+    u: Controls,
+    dt: Reals,
+    stops: Flags,
+    quantile: Reals,
+    key: Array,
+    extra: tuple[States, Reals] = (0.0, 0.0),
+) -> Transition:
+    """Over `dt`, or to the first event. `quantile` is that of a random exit payoff.
+
+    `extra` is added to the drift and to the running payoff.
+    """
     push_key, bridge_key, regime_key = jax.random.split(key, 3)
     event = event_at(model, y)
     event = at_horizon(model, Arc.at(y), jnp.where((event == 0) & stops, Event.STOP.value, event))
-    arc, met = _move(model, y, u, jnp.where(event == 0, dt, 0), push_key, bridge_key)
+    arc, met = _move(model, y, u, jnp.where(event == 0, dt, 0), extra[0], push_key, bridge_key)
+    arc = arc._replace(reward=arc.reward + extra[1] * annuity(arc.decay, 1.0) * arc.duration)
     event = jnp.where(event == 0, met, event)
     defined = ~jnp.isnan(margin(model.later(arc.duration), arc.end))
     moved = conclude(model, arc, event, model.regime, lambda end, y: end.drawn_exit(y, quantile))
@@ -25,11 +38,12 @@ def held_step(model: Model, y: States, u: Controls, dt: Reals, stops: Flags, qua
     return moved._replace(event=jnp.where(defined, event, Event.UNDEFINED.value))
 
 
-def _move(model: Model, y: States, u: Controls, dt: Reals, push_key: Array, bridge_key: Array) -> tuple[Arc, Array]:
+def _move(
+    model: Model, y: States, u: Controls, dt: Reals, push: States, push_key: Array, bridge_key: Array
+) -> tuple[Arc, Array]:
     noisy = model.traits.noisy
-    push = 0.0
     if noisy:
-        push = model.noise_increment(y, u, normal_draws(model, y, push_key)) * jnp.where(dt > 0, jax.lax.rsqrt(dt), 0)
+        push += model.noise_increment(y, u, normal_draws(model, y, push_key)) * jnp.where(dt > 0, jax.lax.rsqrt(dt), 0)
     whole = flow(model, y, u, dt, push)
     time = jnp.where(dt > 0, dt * whole.share_past_event(model, y), 0)
     arc = whole.arc

@@ -23,15 +23,17 @@ def refine_to(sequence: MeshSequence, cells: np.ndarray) -> None:
     """Solve on the given cells, by way of coarser levels that find the padding and the order."""
     sequence.require_memory(TensorMesh(sequence.padding.space, cells, np.zeros((2, *cells.shape), int)))
     k = sequence.space.dim - 1
-    rungs = [cells]
-    while rungs[-1].max() > 2 and (len(rungs) < 3 or rungs[-1].max() > 1.5 * sequence.scheme.first_cells[k]):
-        coarser = np.round(rungs[-1] / FIRST_RATIO[k]).astype(int)
-        rungs.append(np.maximum(coarser - _stagger(sequence, coarser, rungs[-1]), 2))
+    coarsenings = [cells]
+    while coarsenings[-1].max() > 2 and (
+        len(coarsenings) < 3 or coarsenings[-1].max() > 1.5 * sequence.scheme.first_cells[k]
+    ):
+        coarser = np.round(coarsenings[-1] / FIRST_RATIO[k]).astype(int)
+        coarsenings.append(np.maximum(coarser - _stagger(sequence, coarser, coarsenings[-1]), 2))
 
-    def solve(rung: CellCounts, _: object) -> ErrorEstimate:
-        return sequence.add(rung, cells.max(), lambda mesh: sequence.scheme.bytes_for(mesh) / sequence.memory)
+    def solve(level_cells: CellCounts, _: object) -> ErrorEstimate:
+        return sequence.add(level_cells, cells.max(), lambda mesh: sequence.scheme.bytes_for(mesh) / sequence.memory)
 
-    refine(solve, rungs.pop(), lambda *_: rungs.pop() if rungs else None)
+    refine(solve, coarsenings.pop(), lambda *_: coarsenings.pop() if coarsenings else None)
 
 
 def refine_until_accurate(sequence: MeshSequence, insist: bool) -> None:

@@ -206,7 +206,7 @@ def origin_for(model: Model, level: Level) -> float:
     finite = window[window > -np.inf]
     if not finite.size or not FLAT < np.ptp(finite) / (np.abs(finite).max() + TINY) < FAR_FROM_ZERO:
         return 0.0
-    if not model.traits.timed and scales(model).least_discount <= 0:
+    if not model.traits.timed and not scales(model).discounted:
         running = probe(model, scattered(model, model.space.sample(256)))["running"]
         if (running == 0).any():  # then never ending is worth zero, and a vanishing discount must say so
             return 0.0

@@ -53,7 +53,7 @@ def _against_holding(model: Model, sizes: Scales) -> str:
         "regimes": traits.switching,
         "a horizon": traits.timed,
         "a given stopping rule": traits.stop_rule,
-        "a discount rate that varies and is not always positive": traits.varying_discount and sizes.least_discount <= 0,
+        "a discount rate that varies and may not always be positive": traits.varying_discount and not sizes.discounted,
         f"more than {MOST_GRIDDED} continuous controls": traits.continuous_controls
         and model.controls.size > MOST_GRIDDED,
         "bounds that move or are infinite": traits.continuous_controls

@@ -82,7 +82,7 @@ def sweep(
 def bypass(
     reward: np.ndarray, successor: np.ndarray, weight: np.ndarray, stopping_value: np.ndarray, feasible: np.ndarray
 ) -> None:
-    """Forbid the candidates with under a tenth of their weight on live nodes, and move the others' weight there."""
+    """Forbid the candidates with under a tenth of their weight on feasible nodes, and move the others' weight there."""
     size, candidates, slots = weight.shape
     dying = True
     backwards = False
@@ -160,7 +160,7 @@ def fill_from_feet(
 
 
 @kernel
-def raise_hopes(
+def update_hopes(
     reward: np.ndarray,
     successor: np.ndarray,
     weight: np.ndarray,

@@ -8,6 +8,7 @@ import numpy as np
 
 from hjbkit.dynamics.integrators.holds import HoldSchedule
 from hjbkit.dynamics.turnpikes import Turnpikes
+from hjbkit.errors import ProblemError
 from hjbkit.grid.markov.occupation import occupation, start_weights
 from hjbkit.grid.mesh.differences import second_differences
 from hjbkit.grid.mesh.interpolation import resample
@@ -83,7 +84,7 @@ class SemiLagrangian:
         def hopeless() -> np.ndarray:
             """Closing the edge and bypassing nodes both forbid moves, so after those the chain is built again."""
             is_intact = edge is None and model.choices.shape[1] > 1
-            return hopeless_nodes(model, chain if is_intact else self._chain(model, mesh)[0].chain)
+            return hopeless_nodes(model, held if is_intact else self._chain(model, mesh)[0])
 
         table = functools.partial(tabulate_choices, held, policy, np.asarray(model.choices), stopping)
         return Level(mesh, policy.values + bias, edge, bool(held.lanes.reaches_target.any()), table, hopeless)
@@ -92,9 +93,11 @@ class SemiLagrangian:
         """Also gives the nodes outside the regions, and those at which to end means to stop at will."""
         held = build_chain(model, mesh, HoldSchedule.of(int(mesh.cells.max()), self.scales), self.scales)
         free = held.lanes.region[:, 0] == 0
+        if model.traits.varying_discount and held.chain.reward.max() == np.inf:
+            raise ProblemError("`discount_rate` is not positive at some state of rest. Use hk.Grid(scheme='upwind').")
         if not held.chain.discounted:
             allow_resting(model, held.chain, free, self.scales.longest_crossing)
-        elif self.turnpikes.running.size and not model.traits.varying_discount:
+        elif self.turnpikes.running.size and not model.is_steering("discount_rate"):
             self._allow_staying(held.chain, free)
         return held, free, self._allow_stopping(held.chain, free)
 
@@ -109,8 +112,10 @@ class SemiLagrangian:
         worth = np.full(chain.size, -np.inf)
         np.maximum.at(worth, mesh.nearest(y[:, inside]), running[inside] / float(self.model.discount_rate))
         worth[~free] = -np.inf
-        detour = self.scales.running_range * self.scales.longest_crossing * (2 / mesh.cells.min()) ** 2
-        worth = np.maximum(worth, mesh.largest_near(worth) - detour) - float(self.model.origin)
+        if mesh.space.dim > 1 and self.model.traits.steered:
+            detour = self.scales.running_range * self.scales.longest_crossing * (2 / mesh.cells.min()) ** 2
+            worth = np.maximum(worth, mesh.largest_near(worth) - detour)
+        worth -= float(self.model.origin)
         np.maximum(chain.stopping_value, worth, out=chain.stopping_value, where=free)
 
     def _finite(self, mesh: TensorMesh) -> Model:

@@ -89,7 +89,7 @@ class PolicyIteration:
             moves = (
                 np.where(upwind.infeasible, 0, np.abs(solved.values - values) - 1e-12 * np.abs(values)) / value_scale
             )
-            if upwind.scales.least_discount <= 0 and self.undamped:  # an endless cost need only be seen to be huge
+            if not upwind.scales.discounted and self.undamped:  # an endless cost need only be seen to be huge
                 moves *= value_scale / np.maximum(value_scale, np.abs(values))
             moves *= self._relevance
             values = solved.values

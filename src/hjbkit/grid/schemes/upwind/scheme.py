@@ -9,6 +9,7 @@ import numpy as np
 from hjbkit.dynamics.turnpikes import Turnpikes
 from hjbkit.errors import ProblemError
 from hjbkit.grid.mesh.interpolation import resample
+from hjbkit.grid.mesh.measures import window_spread
 from hjbkit.grid.mesh.tensor import TensorMesh
 from hjbkit.grid.schemes.closure import Closure
 from hjbkit.grid.schemes.level import Level, PolicyTable
@@ -110,10 +111,16 @@ class UpwindScheme:
             edge = upwind_edge(upwind, episodes, slices[0].values, closure)
         relative_work = 1.0 if model.traits.timed else max(1, iteration.rounds / USUAL_ROUNDS)
         policy = functools.partial(self._policy, slices)
-        is_sure = upwind.follows_paths and not closure.forbidden.any()
+        # A cost that only seems endless may end past an open face, or after a long wait.
+        may_end_later = not self.scales.discounted and (
+            mesh.space.faces("open").any() or model.traits.random or model.traits.varying_discount
+        )
+        is_sure = upwind.follows_paths and not closure.forbidden.any() and not may_end_later
         hopeless = functools.partial(np.full, len(values), is_sure)
         # Policy iteration is Newton's method, so it leaves about the square of the change at which it stops.
         left = (tolerance / 10) ** 2 * model.traits.steered
+        if not (model.traits.timed or self.scales.discounted):
+            left += self._lost_to_vanishing_discount(upwind, solved)
         return Level(mesh, values, edge, upwind.saw_target, policy, hopeless, times, True, relative_work, left)
 
     def _policy(self, slices: list[TimeSlice]) -> PolicyTable:
@@ -123,15 +130,13 @@ class UpwindScheme:
 
     def _steady(self, iteration: PolicyIteration, coarser: Level | None, tolerance: float) -> Solved:
         upwind = iteration.upwind
-        undiscounted = self.scales.least_discount <= 0
-        if undiscounted:
+        if not self.scales.discounted:
             resting = rest_points(
                 self.model, upwind.mesh, ~upwind.must_end & ~upwind.infeasible, lambda: upwind.stillest().control
             )
             upwind.stopping_value[resting] = np.maximum(upwind.stopping_value[resting], -float(self.model.origin))
             upwind.keep_monotone_near(resting)
-        # Without a discount, a vanishing one keeps the value of a plan that never ends finite, if huge.
-        terms = Terms(undiscounted * 1e-9 / self.scales.longest_crossing)
+        terms = Terms(self._vanishing_discount)
         values = coarser.guess_for(upwind.mesh) if coarser else iteration.first_values()
         high_order = coarser is not None
         while True:
@@ -150,8 +155,8 @@ class UpwindScheme:
         if not terms.decay or not (going := ~solved.system.terminal).any():
             return np.zeros(upwind.size, bool)
         running = np.abs(np.where(going, solved.process.running, 0))
-        quits = np.abs(upwind.stopping_value[upwind.stopping_value > -np.inf]).max(initial=0)
-        huge = 1e-3 * np.maximum(running, running.mean()) / terms.decay + 10 * quits
+        lumps = np.abs(upwind.stopping_value[upwind.stopping_value > -np.inf]).max(initial=0)
+        huge = 1e-3 * np.maximum(running, running.mean()) / terms.decay + 10 * lumps
         if self.model.traits.varying_discount:  # far out, a negative rate makes finite values as large
             huge[np.setdiff1d(np.arange(upwind.size), upwind.in_window(going))] = np.inf
         if (gaining := np.flatnonzero(solved.values > huge)).size and (solved.process.running[going] > 0).any():
@@ -169,3 +174,21 @@ class UpwindScheme:
                 "`discount_rate` is negative for so much of the time that later payoffs count ever more. Raise it, or "
                 "give a `horizon`."
             )
+
+    def _lost_to_vanishing_discount(self, upwind: UpwindOperator, solved: Solved) -> float:
+        """Noise that never rests ends every path, but perhaps so late that even this discount takes the payoff."""
+        process = solved.process
+        going = ~solved.system.terminal
+        outward = np.stack([-process.drift, process.drift])
+        escapes = upwind.on_face & upwind.mesh.space.faces("open") & (outward >= 0)
+        if not self.model.traits.can_exit or escapes.any() or not (np.diagonal(process.covariance)[going] > 0).all():
+            return 0.0
+        lost = solved.system.solve(self._vanishing_discount * solved.system.duration, 1e-3).values
+        lump = np.abs(upwind.stopping_value[upwind.stopping_value > -np.inf]).max(initial=0)
+        scale = window_spread(upwind.mesh, np.where(upwind.infeasible, -np.inf, solved.values))[1]
+        return float(np.abs(upwind.mesh.in_window(lost)).mean() * lump / scale)
+
+    @property
+    def _vanishing_discount(self) -> float:
+        """Without a discount, it keeps the value of a policy that never ends finite, if huge."""
+        return 0.0 if self.scales.discounted else 1e-9 / self.scales.longest_crossing
