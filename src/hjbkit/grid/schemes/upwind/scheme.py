@@ -43,6 +43,8 @@ class UpwindScheme:
     @property
     def highest_order(self) -> float:
         traits = self.model.traits
+        if traits.noisy and self.turnpikes.running.size and self.model.space.dim == 1:
+            return 0.5  # faint noise leaves a layer that is thinner than the cells, and until then no order holds
         return 2.0 if traits.timed or traits.stopping or traits.target or traits.obstacle else 4.0
 
     @property
