@@ -66,6 +66,7 @@ def test_wall_thinner_than_a_cell():
         objective=hk.Minimize(running=1, discount_rate=0),
     )
     solution = hk.solve(problem, hk.Grid(points=101))
+    # The wall's end is known to two cells of 0.02, which the way there and back counts twice. The policy adds a berth.
     assert solution.value([0.5, -0.5]) == pytest.approx(2.8, abs=0.1)
     assert hk.simulate(problem, solution.policy, [0.5, -0.5]).returns == pytest.approx([2.8], abs=0.15)
 

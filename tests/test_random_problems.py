@@ -1,4 +1,4 @@
-"""Any problem gives a finite answer that `verify` accepts, or an `hk.Error`."""
+"""Any problem gives a finite answer that `verify` accepts, or the refusal that is expected of it."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,7 +61,14 @@ def random_problem(seed):
 
 
 TOO_NEAR = pytest.mark.xfail(strict=True, reason="the policy waits nearer a costly target than a step of `verify`")
-REFUSED = {}
+REFUSED = {
+    1: "every path .* breaks a constraint",
+    9: "cannot tell how far",
+    20: "can gain for ever",
+    33: "every path .* breaks a constraint",
+    35: "cannot tell how far",
+}
+"""Three have no finite value. Two have a deep infeasible region, which the upwind scheme does not take."""
 MORE = [pytest.param(seed, marks=[pytest.mark.slow, *[TOO_NEAR] * (seed == 32)]) for seed in range(4, 40)]
 
 
