@@ -11,7 +11,7 @@ import hjbkit as hk
 MORE = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(len(FAMILIES), 4 * len(FAMILIES))]
 
 
-@pytest.mark.parametrize("seed", [*range(len(FAMILIES)), *MORE])
+@pytest.mark.parametrize("seed", [*range(len(FAMILIES)), 1616, *MORE])
 def test_a_random_problem_is_right_and_its_report_honest(seed):
     case = draw(seed)
     solution = hk.solve(case.problem)

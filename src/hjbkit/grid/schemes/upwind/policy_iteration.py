@@ -73,6 +73,8 @@ class PolicyIteration:
             if earlier is not None and stalls > 1:
                 process = self._pinned_at_edge(process, earlier, runaway)
             earlier = process
+            # High order alone can make a control run away, so only the monotone scheme may say that it does.
+            unconfirmed = (smooth & runaway).any()
             smooth &= upwind.clear & ~runaway
             if round_ > 1:  # from now on nodes only ever fall back, so the iteration cannot cycle
                 smooth &= ~mesh.largest_near((allowed & ~smooth).any(axis=0) & (round_ > 2))
@@ -97,7 +99,7 @@ class PolicyIteration:
             if not np.isfinite(change):
                 break
             # Controls may run away for a few rounds, until news of a constraint has reached them.
-            calming = 0 < runaway.sum() < running_away
+            calming = 0 < runaway.sum() < running_away or unconfirmed
             running_away = runaway.sum()
             if change <= precision and round_ + 1 >= least_rounds and solved.converged and not calming:
                 upwind.require_bounded(runaway & ~solved.system.terminal)
